@@ -1,0 +1,168 @@
+"""Values as pure functions of the step, for a learning rate or a loss weight.
+
+A schedule holds no state, so there is nothing to checkpoint; it pickles, and compares by value.
+Every call here is local.
+"""
+
+from __future__ import annotations
+
+import bisect
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from xbackend._base.arguments import did_you_mean, one_of, real_number, whole_number
+from xbackend._base.errors import InvalidTypeError, InvalidValueError
+
+__all__ = ["cosine", "from_config", "ladder", "linear"]
+
+
+def linear(start: float, end: float, start_step: int, end_step: int) -> Callable[[float], float]:
+    """Return a schedule that moves in a straight line from `start` to `end`. Local.
+
+    Args:
+        start: The value up to and at `start_step`.
+        end: The value from `end_step` on.
+        start_step: Where the line begins.
+        end_step: Where it ends; above `start_step`.
+    """
+    first, last = whole_number("start_step", start_step), whole_number("end_step", end_step)
+    if last <= first:
+        raise InvalidValueError(
+            f"end_step ({last}) must be above start_step ({first}). For a jump, use ladder."
+        )
+    return _Linear(real_number("start", start), real_number("end", end), first, last)
+
+
+def ladder(boundaries: Iterable[int], values: Iterable[float]) -> Callable[[float], float]:
+    """Return a schedule that is constant between boundaries. Local.
+
+    Args:
+        boundaries: The steps at which the next value takes over, in rising order.
+        values: The value before the first boundary, then one for each boundary.
+    """
+    steps = tuple(whole_number(*item) for item in _named("boundaries", boundaries))
+    levels = tuple(real_number(*item) for item in _named("values", values))
+    if any(low >= high for low, high in itertools.pairwise(steps)):
+        raise InvalidValueError(f"boundaries must rise strictly, not {list(steps)}.")
+    if len(levels) != len(steps) + 1:
+        raise InvalidValueError(
+            f"{len(steps)} boundaries need {len(steps) + 1} values, not {len(levels)}: one for "
+            "the start, then one for each boundary."
+        )
+    return _Ladder(steps, levels)
+
+
+def cosine(
+    peak: float, steps: int, *, warmup: int = 0, end: float = 0.0
+) -> Callable[[float], float]:
+    """Return a schedule that warms up in a straight line from 0, then follows half a cosine. Local.
+
+    Args:
+        peak: The value at step `warmup`.
+        steps: The step at which `end` is reached. The warm-up counts towards it.
+        warmup: The length of the warm-up; below `steps`.
+        end: The value from `steps` on.
+    """
+    total, rise = whole_number("steps", steps, low=1), whole_number("warmup", warmup)
+    if rise >= total:
+        raise InvalidValueError(
+            f"warmup ({rise}) must be below steps ({total}), which includes the warm-up."
+        )
+    return _Cosine(real_number("peak", peak), total, rise, real_number("end", end))
+
+
+def from_config(mapping: Mapping[str, Any]) -> Callable[[float], float]:
+    """Return the schedule that a mapping describes. Local.
+
+    Args:
+        mapping: "kind" is "linear", "ladder" or "cosine"; the other keys are that function's
+            arguments, as in `{"kind": "cosine", "peak": 0.1, "steps": 1000}`.
+    """
+    if not isinstance(mapping, Mapping):
+        raise InvalidTypeError(f'A schedule needs a mapping with a "kind", not {mapping!r}.')
+    arguments = dict(mapping)
+    kind = one_of('The "kind" of a schedule', arguments.pop("kind", None), _KINDS)
+    parameters = inspect.signature(_KINDS[kind]).parameters
+    for key in arguments:
+        if key not in parameters:
+            raise InvalidValueError(
+                f"A {kind} schedule takes {', '.join(parameters)}, not {key!r}."
+                + did_you_mean(str(key), parameters)
+            )
+    required = [name for name, found in parameters.items() if found.default is found.empty]
+    if missing := [name for name in required if name not in arguments]:
+        raise InvalidValueError(f"A {kind} schedule also needs {', '.join(missing)}.")
+    return _KINDS[kind](**{key: _unquote(value) for key, value in arguments.items()})
+
+
+_KINDS: dict[str, Callable[..., Callable[[float], float]]] = {
+    "linear": linear,
+    "ladder": ladder,
+    "cosine": cosine,
+}
+
+
+@dataclass(frozen=True)
+class _Linear:
+    start: float
+    end: float
+    start_step: int
+    end_step: int
+
+    def __call__(self, step: float) -> float:
+        done = (_position(step) - self.start_step) / (self.end_step - self.start_step)
+        return _between(self.start, self.end, done)
+
+
+@dataclass(frozen=True)
+class _Ladder:
+    boundaries: tuple[int, ...]
+    values: tuple[float, ...]
+
+    def __call__(self, step: float) -> float:
+        return self.values[bisect.bisect_right(self.boundaries, _position(step))]
+
+
+@dataclass(frozen=True)
+class _Cosine:
+    peak: float
+    steps: int
+    warmup: int
+    end: float
+
+    def __call__(self, step: float) -> float:
+        position = _position(step)
+        if position < self.warmup:
+            return self.peak * position / self.warmup
+        done = min(1.0, (position - self.warmup) / (self.steps - self.warmup))
+        return _between(self.peak, self.end, (1 - math.cos(math.pi * done)) / 2)
+
+
+def _position(step: object) -> float:
+    return real_number("step", step, at_least=0)
+
+
+def _between(start: float, end: float, done: float) -> float:
+    return end if done >= 1 else start + (end - start) * max(done, 0.0)
+
+
+def _named(name: str, items: object) -> list[tuple[str, object]]:
+    if isinstance(items, (str, bytes, Mapping, set, frozenset)) or not isinstance(items, Iterable):
+        raise InvalidTypeError(f"{name} must be a list of numbers, not {items!r}.")
+    return [(f"{name}[{index}]", item) for index, item in enumerate(items)]
+
+
+def _unquote(value: Any) -> Any:
+    """Read numbers as config files give them: PyYAML makes 3e-4 text, JSON makes 1e5 a float."""
+    if isinstance(value, (list, tuple)):
+        return [_unquote(item) for item in value]
+    if isinstance(value, str):
+        try:
+            value = float(value)
+        except ValueError:
+            return value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
