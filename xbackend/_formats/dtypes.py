@@ -1,0 +1,51 @@
+"""The element types that weight files hold, under the names that each format gives them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+
+_SAFETENSORS_CODES = {
+    "bool": "BOOL",
+    "uint8": "U8",
+    "uint16": "U16",
+    "uint32": "U32",
+    "uint64": "U64",
+    "int8": "I8",
+    "int16": "I16",
+    "int32": "I32",
+    "int64": "I64",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float32": "F32",
+    "float64": "F64",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+
+BY_NAME: dict[str, np.dtype[Any]] = {
+    name: np.dtype(getattr(ml_dtypes, name, name)) for name in [*_SAFETENSORS_CODES, "complex128"]
+}
+BY_SAFETENSORS_CODE = {code: BY_NAME[name] for name, code in _SAFETENSORS_CODES.items()}
+
+
+def safetensors_code(dtype: np.dtype[Any]) -> str | None:
+    """Return the code of `dtype` in a safetensors header, or None if the format lacks it."""
+    return _SAFETENSORS_CODES.get(dtype.name)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """Tell whether `dtype` is a real floating type. numpy's `kind` misses those of ml_dtypes."""
+    return "float" in dtype.name
+
+
+def is_float8(dtype: np.dtype[Any]) -> bool:
+    return dtype.name.startswith("float8")

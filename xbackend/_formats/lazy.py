@@ -1,0 +1,302 @@
+"""Arrays that are read only on demand, and that can be cut, turned and joined before that."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xbackend._formats.blobs import Blob, MalformedError
+from xbackend._formats.copying import Array, bytes_of, copy_into, in_threads
+
+Shape: TypeAlias = tuple[int, ...]
+
+BLOCK_BYTES = 8 << 20
+_MAX_AXES = 32
+# torch stores an expanded tensor as the few values that it repeats.
+_MAX_EXPANDED_BYTES = 64 << 20
+
+
+class LazyArray(ABC):
+    """An array of known shape and dtype whose values may not be in memory."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @abstractmethod
+    def read_into(self, out: Array) -> None:
+        """Fill `out`, which has this shape and any dtype and strides."""
+
+    def verify(self) -> None:  # noqa: B027
+        """Raise if the stored values fail their checksum. Reading does not check."""
+
+    def read(self) -> Array:
+        """Return the values in a new C-contiguous array."""
+        out = np.empty(self.shape, self.dtype.newbyteorder("="))
+        self.read_into(out)
+        return out
+
+    def blocks(self) -> Iterator[Array]:
+        """Yield the values in C order, as flat contiguous arrays of bounded size."""
+        for start, stop in _row_ranges(self):
+            yield self.rows(start, stop).read().reshape(-1)
+
+    def rows(self, start: int, stop: int) -> LazyArray:
+        if (start, stop) == (0, len(self)):
+            return self
+        return self._derive(lambda array: array[start:stop], (stop - start, *self.shape[1:]))
+
+    def transposed(self) -> LazyArray:
+        """Reverse the axes."""
+        return self._derive(lambda array: array.T, self.shape[::-1])
+
+    def reshaped(self, shape: Shape) -> LazyArray:
+        return self if shape == self.shape else self._derive(lambda a: a.reshape(shape), shape)
+
+    def reinterpreted(self, dtype: np.dtype[Any]) -> LazyArray:
+        """Take the same bits for another type of the same width."""
+        return HeldArray(lambda: self._values().view(dtype), self.shape, dtype, self.verify)
+
+    def _values(self) -> Array:
+        return self.read()
+
+    def _derive(self, change: Callable[[Array], Array], shape: Shape) -> LazyArray:
+        dtype = self.dtype.newbyteorder("=")
+        return HeldArray(lambda: change(self._values()), shape, dtype, self.verify)
+
+    def __len__(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def _row_ranges(array: LazyArray) -> list[tuple[int, int]]:
+    if not array.nbytes:
+        return []
+    step = max(1, BLOCK_BYTES * len(array) // array.nbytes)
+    return [(start, min(start + step, len(array))) for start in range(0, len(array), step)]
+
+
+class HeldArray(LazyArray):
+    """The array that `fetch` returns: a view of a live tensor, say. It is never written to."""
+
+    def __init__(
+        self,
+        fetch: Callable[[], Array],
+        shape: Shape,
+        dtype: np.dtype[Any],
+        verify: Callable[[], None] | None = None,
+    ) -> None:
+        self._fetch = fetch
+        self._verify = verify
+        self.shape = shape
+        self.dtype = dtype
+
+    @classmethod
+    def of(cls, array: Array) -> HeldArray:
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
+        return cls(lambda: array, array.shape, array.dtype)
+
+    def verify(self) -> None:
+        if self._verify is not None:
+            self._verify()
+
+    def _values(self) -> Array:
+        return self._fetch()
+
+    def read_into(self, out: Array) -> None:
+        copy_into(out, self._fetch())
+
+    def blocks(self) -> Iterator[Array]:
+        whole = np.atleast_1d(self._fetch())  # Once: it may come from a GPU, or from other ranks.
+        for start, stop in _row_ranges(self):
+            block = whole[start:stop]
+            yield (block if block.flags.c_contiguous else HeldArray.of(block).read()).reshape(-1)
+
+
+class JoinedArray(LazyArray):
+    """Arrays of one dtype laid end to end along their first axis."""
+
+    def __init__(self, parts: Sequence[LazyArray]) -> None:
+        self._parts: list[tuple[int, int, LazyArray]] = []
+        start = 0
+        for part in parts:
+            self._parts.append((start, start + len(part), part))
+            start += len(part)
+        self.shape = (start, *parts[0].shape[1:])
+        self.dtype = parts[0].dtype
+
+    def verify(self) -> None:
+        for _, _, part in self._parts:
+            part.verify()
+
+    def read_into(self, out: Array) -> None:
+        for start, stop, part in self._parts:
+            part.read_into(out[start:stop])
+
+    def rows(self, start: int, stop: int) -> LazyArray:
+        parts = [
+            part.rows(max(start, first) - first, min(stop, last) - first)
+            for first, last, part in self._parts
+            if first < stop and start < last
+        ]
+        if not parts:
+            return self._parts[0][2].rows(0, 0)
+        return parts[0] if len(parts) == 1 else JoinedArray(parts)
+
+    def blocks(self) -> Iterator[Array]:
+        for _, _, part in self._parts:
+            yield from part.blocks()
+
+
+class StoredArray(LazyArray):
+    """A strided view of a blob. `offset` and `strides` count elements."""
+
+    def __init__(
+        self, blob: Blob, dtype: np.dtype[Any], shape: Shape, strides: Shape, offset: int = 0
+    ) -> None:
+        self.blob = blob
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = strides
+        self.offset = offset
+
+    @classmethod
+    def filling(cls, blob: Blob, dtype: np.dtype[Any], shape: object) -> StoredArray:
+        """Return the C-ordered array that is all of `blob`, after checking a file's claims."""
+        sizes = checked_sizes(shape)
+        array = cls(blob, dtype, sizes, _dense_strides(sizes))
+        if array.nbytes != blob.size:
+            raise MalformedError(
+                f"a {dtype.name} tensor of shape {sizes} needs {array.nbytes} bytes, "
+                f"but has {blob.size}"
+            )
+        return array
+
+    @classmethod
+    def within(
+        cls, blob: Blob, dtype: np.dtype[Any], shape: object, strides: object, offset: object
+    ) -> StoredArray:
+        """Return a view of `blob`, after checking a file's claims."""
+        array = cls(blob, dtype, checked_sizes(shape), _naturals(strides), _naturals([offset])[0])
+        if len(array.shape) != len(array.strides):
+            raise MalformedError(f"a tensor of shape {array.shape} has strides {array.strides}")
+        if array.nbytes and (
+            array.offset * dtype.itemsize + array._extent() > blob.size
+            or array.nbytes > max(blob.size, _MAX_EXPANDED_BYTES)
+        ):
+            raise MalformedError(
+                f"a {dtype.name} tensor of shape {array.shape} does not fit the {blob.size} bytes "
+                "stored for it"
+            )
+        return array
+
+    def verify(self) -> None:
+        self.blob.verify()
+
+    def is_same_view(self, other: LazyArray) -> bool:
+        return isinstance(other, StoredArray) and vars(self) == vars(other)
+
+    def rows(self, start: int, stop: int) -> StoredArray:
+        if not self.shape:
+            return self
+        shape = (stop - start, *self.shape[1:])
+        return self._view(shape, self.strides, start * self.strides[0])
+
+    def transposed(self) -> StoredArray:
+        return self._view(self.shape[::-1], self.strides[::-1])
+
+    def reshaped(self, shape: Shape) -> LazyArray:
+        if self._is_dense():
+            return self._view(shape, _dense_strides(shape))
+        return super().reshaped(shape)
+
+    def reinterpreted(self, dtype: np.dtype[Any]) -> LazyArray:
+        if not self.dtype.isnative:
+            return super().reinterpreted(dtype)
+        return StoredArray(self.blob, dtype, self.shape, self.strides, self.offset)
+
+    def blocks(self) -> Iterator[Array]:
+        if len(self.shape) > 1 and self.strides[0] < max(self.strides) and len(self) > 1:
+            # Every block of rows would be spread over the whole of the stored data.
+            return HeldArray.of(self.read()).blocks()
+        return super().blocks()
+
+    def read_into(self, out: Array) -> None:
+        if self.nbytes:
+            order = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+            in_file_order = self._view(
+                tuple(self.shape[axis] for axis in order),
+                tuple(self.strides[axis] for axis in order),
+            )
+            pieces = list(in_file_order._pieces(out.transpose(order)))
+            in_threads(lambda piece: piece[0]._read_piece(piece[1]), pieces)
+
+    def _pieces(self, out: Array) -> Iterator[tuple[StoredArray, Array]]:
+        """Cut the view, and `out` alike, until each piece lies within one block of the file."""
+        if self._extent() <= BLOCK_BYTES:
+            yield self, out
+        elif len(self) == 1:
+            yield from self._view(self.shape[1:], self.strides[1:])._pieces(out[0, ...])
+        else:
+            step = max(1, BLOCK_BYTES // (self.strides[0] * self.dtype.itemsize))
+            step = min(step, (len(self) + 1) // 2)
+            for start in range(0, len(self), step):
+                stop = min(start + step, len(self))
+                yield from self.rows(start, stop)._pieces(out[start:stop])
+
+    def _read_piece(self, out: Array) -> None:
+        width = self.dtype.itemsize
+        if self._is_dense() and out.flags.c_contiguous and out.dtype == self.dtype:
+            self.blob.read_into(bytes_of(out), self.offset * width)
+            return
+        raw = np.empty(self._extent(), np.uint8)
+        self.blob.read_into(raw.data, self.offset * width)
+        strides = [
+            step * width if size > 1 else 0
+            for size, step in zip(self.shape, self.strides, strict=True)
+        ]
+        copy_into(out, np.ndarray(self.shape, self.dtype, raw, strides=strides))
+
+    def _view(self, shape: Shape, strides: Shape, shift: int = 0) -> StoredArray:
+        return StoredArray(self.blob, self.dtype, shape, strides, self.offset + shift)
+
+    def _extent(self) -> int:
+        """Count the bytes from the first element to the end of the last."""
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+    def _is_dense(self) -> bool:
+        axes = zip(self.shape, self.strides, _dense_strides(self.shape), strict=True)
+        return all(size == 1 or step == dense for size, step, dense in axes)
+
+
+def _dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _naturals(values: object) -> Shape:
+    if (
+        not isinstance(values, tuple | list)
+        or len(values) > _MAX_AXES
+        or not all(type(value) is int and 0 <= value < 1 << 56 for value in values)
+    ):
+        raise MalformedError("a tensor has an impossible shape, stride or offset")
+    return tuple(values)
+
+
+def checked_sizes(shape: object) -> Shape:
+    """Return a shape from a file, if numpy could describe an array of it."""
+    sizes = _naturals(shape)
+    if math.prod(size or 1 for size in sizes) >= 1 << 56:
+        raise MalformedError(f"a tensor has the impossible shape {sizes}")
+    return sizes
