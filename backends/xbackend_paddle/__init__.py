@@ -1,0 +1,15 @@
+"""xbackend's PaddlePaddle backend. Importing this module does not import paddle."""
+
+from xbackend import Descriptor
+from xbackend_paddle.importing import import_paddle
+
+DESCRIPTOR = Descriptor(
+    framework="paddle",
+    hooks=[f"{__name__}.{group}" for group in ("core", "dist", "train", "data", "state")],
+    priority=10,
+    install_hint="pip install paddlepaddle",
+    aliases=["paddlepaddle"],
+    min_version="3.0",
+    harness=f"{__name__}.harness:PaddleHarness",
+    importer=import_paddle,
+)

@@ -1,0 +1,236 @@
+"""The core hooks on Paddle."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from xbackend import Device, hookimpl
+from xbackend.hookspecs.core import TensorInfo
+from xbackend_paddle import private
+
+_CPU = paddle.CPUPlace()
+_DETERMINISM_FLAGS = ("FLAGS_cudnn_deterministic", "FLAGS_embedding_deterministic")
+_SHARE_FROM_BYTES = 1 << 16  # below this, a copy is quicker than DLPack
+_inner_attribute: Callable[[type], str | None] = functools.lru_cache(256)(private.inner_attribute)
+
+
+@hookimpl
+def xb_process_group() -> tuple[int, int] | None:
+    if paddle.distributed.is_initialized():
+        group = paddle.distributed.get_group()  # get_rank() reads variables, not the group
+        return group.rank, group.nranks
+    return None
+
+
+@hookimpl
+def xb_worker() -> tuple[int, int, int] | None:
+    info = paddle.io.get_worker_info()
+    return None if info is None else (info.id, info.num_workers, int(info.seed))
+
+
+@hookimpl
+def xb_devices() -> list[Device]:
+    names = ["cpu"]
+    if paddle.is_compiled_with_cuda():
+        names += [f"cuda:{index}" for index in range(paddle.device.cuda.device_count())]
+    if paddle.is_compiled_with_xpu():
+        names += [f"xpu:{index}" for index in range(paddle.device.xpu.device_count())]
+    for name in paddle.device.get_available_custom_device() or ():
+        names.append(name if ":" in name else f"{name}:0")
+    return [Device(name) for name in names]
+
+
+@functools.cache
+def _only_cpu() -> bool:
+    return len(xb_devices()) == 1
+
+
+@hookimpl
+def xb_native_device(device: Device) -> str:
+    return device.replace("cuda", "gpu")
+
+
+@hookimpl
+def xb_set_device(device: Device) -> None:
+    paddle.set_device(xb_native_device(device))
+
+
+@hookimpl
+def xb_current_device() -> Device | None:
+    current = Device(paddle.get_device())
+    return None if current.index == 0 else current  # Paddle starts on the first accelerator
+
+
+@hookimpl
+def xb_device_name(device: object) -> str | None:
+    if not type(device).__module__.startswith("paddle"):
+        return None
+    match = re.fullmatch(r"Place\((.+)\)", str(device))
+    if match is None:
+        return None
+    return "cpu" if match[1].endswith("pinned") else match[1]
+
+
+@hookimpl
+def xb_configure(deterministic: bool | None, tf32: bool | None) -> None:
+    if not paddle.is_compiled_with_cuda():  # other builds have no such switches
+        return
+    if deterministic is not None:
+        cudnn, embedding = _DETERMINISM_FLAGS
+        paddle.set_flags({cudnn: deterministic, embedding: int(deterministic)})
+    if tf32 is not None:
+        private.set_tf32(tf32)
+
+
+@hookimpl
+def xb_seed(seed: int) -> None:
+    paddle.seed(seed)
+
+
+@hookimpl
+def xb_rng_state(device: Device) -> dict[str, Any]:
+    states = {}
+    for each in {Device("cpu"), device}:
+        _, seed, offset, engine = (
+            private.generator(each.type, each.index).get_state().__getstate__()
+        )
+        # The seed is text because many JSON readers round integers above 2**53.
+        states[each.type] = [str(seed), offset, base64.b64encode(bytes(engine)).decode()]
+    return states
+
+
+@hookimpl
+def xb_set_rng_state(state: dict[str, Any], device: Device) -> None:
+    for each in {Device("cpu"), device}:
+        if each.type == "cpu" or each.type in state:
+            seed, offset, text = state[each.type]
+            engine = base64.b64decode(text)
+            generator = private.generator(each.type, each.index)
+            own_device, _, _, own_engine = generator.get_state().__getstate__()
+            if len(engine.split()) != len(
+                bytes(own_engine).split()
+            ):  # Paddle takes a part silently
+                raise ValueError("the generator's state is incomplete")
+            fields = (own_device, int(seed), int(offset), list(engine))
+            generator.set_state(private.generator_state(fields))
+
+
+@hookimpl
+def xb_unwrap(model: Any) -> object | None:
+    attribute = _inner_attribute(type(model))
+    if attribute is None:
+        return None
+    private.keep_reducer(model)
+    inner: object = getattr(model, attribute)
+    return inner
+
+
+@hookimpl
+def xb_tensor_types() -> tuple[type, ...]:
+    return (paddle.Tensor,)
+
+
+def _dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("paddle.")
+
+
+def _device_of(tensor: Any) -> Device:
+    return Device(xb_device_name(tensor.place) or "cpu")
+
+
+@hookimpl
+def xb_tensor_info(tensors: list[Any]) -> list[TensorInfo]:
+    return [TensorInfo(tuple(t.shape), _dtype_name(t), _device_of(t)) for t in tensors]
+
+
+@hookimpl
+def xb_move(
+    tensors: list[Any], device: Device | None, dtype: str | None, non_blocking: bool
+) -> list[Any]:
+    # Asking a tensor for its place is slow, and needless where there is only one place.
+    if device is not None and not (device == "cpu" and _only_cpu()):
+        target = xb_native_device(device)
+        # Tensor.to does not block unless told to by this very keyword.
+        tensors = [
+            t if _device_of(t) == device else t.to(target, blocking=not non_blocking)
+            for t in tensors
+        ]
+    if dtype is not None:
+        names = map(_dtype_name, tensors)
+        tensors = [
+            t.astype(dtype) if "float" in name and name != dtype else t
+            for t, name in zip(tensors, names, strict=True)
+        ]
+    return tensors
+
+
+@hookimpl
+def xb_model_types() -> tuple[type, ...]:
+    return (paddle.nn.Layer,)
+
+
+@hookimpl
+def xb_move_model(model: Any, device: Device, dtype: str | None) -> None:
+    if any(_device_of(tensor) != device for tensor in (*model.parameters(), *model.buffers())):
+        model.to(device=xb_native_device(device), blocking=True)
+    if dtype is not None:
+        private.cast_floating(model, dtype)
+
+
+def _tensor_over(array: NDArray[Any]) -> Any:
+    if array.dtype.isbuiltin == 2:  # a type from outside numpy: bfloat16 or fp8
+        if array.itemsize == 2:
+            return paddle.to_tensor(array.view(np.uint16), place=_CPU)  # Paddle's bfloat16
+        bits = paddle.to_tensor(array.view(np.int8).reshape(-1), place=_CPU)
+        dtype = getattr(paddle, array.dtype.name)
+        return (bits.view(dtype) if array.size else bits.astype("float32").astype(dtype)).reshape(
+            array.shape
+        )
+    if array.nbytes >= _SHARE_FROM_BYTES:
+        return paddle.from_dlpack(array)
+    return paddle.Tensor(array, place=_CPU)
+
+
+@hookimpl
+def xb_from_numpy(arrays: list[NDArray[Any]]) -> list[Any]:
+    return [_tensor_over(array) for array in arrays]
+
+
+def _array_over(tensor: Any) -> NDArray[Any]:
+    name = _dtype_name(tensor)
+    array: NDArray[Any]
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        array = tensor.numpy().view(getattr(ml_dtypes, name))  # numpy() gives their raw bits
+    elif tensor.size >= _SHARE_FROM_BYTES // 4 and tensor.place.is_cpu_place():
+        array = np.from_dlpack(tensor.detach().contiguous())
+    else:
+        array = tensor.numpy()
+    return array
+
+
+@hookimpl
+def xb_to_numpy(tensors: list[Any]) -> list[NDArray[Any]]:
+    return [_array_over(tensor) for tensor in tensors]
+
+
+@hookimpl
+def xb_export_dlpack(tensors: list[Any]) -> list[Any]:
+    # A negative stride, as in x[::-1], makes torch abort the process.
+    return [
+        t.detach().contiguous() if min(t.strides, default=0) < 0 else t.detach() for t in tensors
+    ]
+
+
+@hookimpl
+def xb_import_dlpack(tensors: list[Any]) -> list[Any]:
+    return [paddle.from_dlpack(tensor) for tensor in tensors]

@@ -1,0 +1,101 @@
+"""The dist hooks on paddle.distributed."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+
+from xbackend import Device, hookimpl
+from xbackend.hookspecs.dist import Launch, Rendezvous
+from xbackend_paddle import private
+from xbackend_paddle.agent_store import agree_on_port
+
+_TRANSPORTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "bkcl"}
+_HEAD_START = 0.2
+
+
+def variables(rendezvous: Rendezvous, port: int) -> dict[str, str]:
+    """Return what Paddle needs in the environment; it reads no other launcher's variables."""
+    device = rendezvous.device
+    host = socket.gethostbyname(rendezvous.host)  # Paddle's store speaks IPv4 only
+    found = {
+        "PADDLE_TRAINER_ID": str(rendezvous.rank),
+        "PADDLE_TRAINERS_NUM": str(rendezvous.world_size),
+        "PADDLE_MASTER": f"{host}:{port}",
+        "PADDLE_CURRENT_ENDPOINT": os.environ.get("PADDLE_CURRENT_ENDPOINT", "127.0.0.1:0"),
+        "PADDLE_DISTRI_BACKEND": _TRANSPORTS.get(device.type, "xccl"),
+    }
+    if device.type != "cpu":
+        found[f"FLAGS_selected_{device.type.replace('cuda', 'gpu')}s"] = str(device.index)
+        found["PADDLE_PG_TIMEOUT"] = str(min(int(rendezvous.timeout * 1000), 2**31 - 1))
+    if device.type not in _TRANSPORTS:
+        found["PADDLE_XCCL_BACKEND"] = device.type
+    return found
+
+
+@hookimpl
+def xb_join(rendezvous: Rendezvous) -> None:
+    if private.revive_group():
+        return
+    port = agree_on_port(rendezvous) if rendezvous.store_is_running else rendezvous.port
+    os.environ.update(variables(rendezvous, port))
+    if rendezvous.rank != 0:
+        time.sleep(_HEAD_START)  # a client that finds the store not yet open sleeps for 3 s
+    dist.init_parallel_env()
+
+
+@hookimpl
+def xb_leave() -> None:
+    dist.destroy_process_group()
+
+
+@hookimpl
+def xb_group_device(device: Device) -> Device:
+    return Device("cpu") if dist.get_backend() == "GLOO" else device
+
+
+@hookimpl
+def xb_store_add(key: str, amount: int) -> int:
+    return int(private.global_store().add(key, amount))
+
+
+@hookimpl
+def xb_all_gather(tensor: Any) -> Any:
+    rows: list[Any] = []
+    dist.all_gather(rows, tensor)
+    return paddle.concat(rows)
+
+
+@hookimpl
+def xb_broadcast(tensor: Any, src: int) -> Any:
+    dist.broadcast(tensor, src)
+    return tensor
+
+
+@hookimpl
+def xb_all_reduce(tensor: Any, op: str) -> Any:
+    buffer = tensor.detach().contiguous().clone()
+    dist.all_reduce(buffer, getattr(dist.ReduceOp, op.upper()))
+    return buffer
+
+
+@hookimpl
+def xb_launcher(launch: Launch) -> list[str]:
+    arguments = [
+        *("-m", "paddle.distributed.launch"),
+        f"--nproc_per_node={launch.processes}",
+        f"--host={launch.own_host}",  # or it picks the address of the host's name
+        f"--log_dir={launch.log_dir}",
+    ]
+    if launch.nodes > 1:
+        arguments += [
+            f"--nnodes={launch.nodes}",
+            f"--rank={launch.node_rank}",
+            f"--master={socket.gethostbyname(launch.host)}:{launch.port}",
+        ]
+    return arguments

@@ -1,0 +1,192 @@
+"""What the core, dist, train and data hooks need of Paddle's private API."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import weakref
+from typing import Any
+
+import paddle
+
+from xbackend import UnsupportedError
+
+core = paddle.base.core
+
+_PARALLEL = "paddle.distributed.fleet.meta_parallel"
+_STAGE2 = (f"{_PARALLEL}.sharding.group_sharded_stage2", "GroupShardedStage2")
+_STAGE3 = (f"{_PARALLEL}.sharding.group_sharded_stage3", "GroupShardedStage3")
+_WRAPPERS = (
+    ("paddle", "DataParallel", "_layers"),
+    (f"{_PARALLEL}.meta_parallel_base", "MetaParallelBase", "_layers"),
+    (*_STAGE2, "_layer"),
+    (*_STAGE3, "_layer"),
+)
+
+BATCH_NORMS = (paddle.nn.layer.norm._BatchNormBase, paddle.nn.BatchNorm)
+OTHER_NORMS = (
+    paddle.nn.layer.norm._InstanceNormBase,
+    paddle.nn.LayerNorm,
+    paddle.nn.GroupNorm,
+    getattr(paddle.nn, "RMSNorm", paddle.nn.LayerNorm),
+)
+
+_reducers: dict[int, list[Any]] = {}
+
+
+def _is_loaded_subclass(kind: type, module: str, name: str) -> bool:
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+
+def inner_attribute(kind: type) -> str | None:
+    """Name the attribute in which wrappers of this type keep their model."""
+    for module, name, attribute in _WRAPPERS:
+        if _is_loaded_subclass(kind, module, name):
+            return attribute
+    return None
+
+
+def keep_reducer(wrapper: Any) -> None:
+    """Keep a DataParallel's reducer for as long as its parameters live.
+
+    Their gradient hooks point at it without owning it, so a backward pass after the wrapper was
+    collected is a segmentation fault.
+    """
+    reducer = vars(wrapper).get("_reducer")
+    if reducer is not None and id(reducer) not in _reducers:
+        parameters = wrapper.parameters()
+        _reducers[id(reducer)] = [reducer] * len(parameters)
+        for parameter in parameters:
+            weakref.finalize(parameter, _release_reducer, id(reducer)).atexit = False
+
+
+def _release_reducer(key: int) -> None:
+    _reducers[key].pop()
+    if not _reducers[key]:
+        del _reducers[key]
+
+
+def cpu_generator() -> Any:
+    """Return the CPU's generator."""
+    return core.default_cpu_generator()
+
+
+def generator(kind: str, index: int | None) -> Any:
+    """Return the generator of one device."""
+    if kind == "cpu":
+        return cpu_generator()
+    if kind == "cuda":
+        return core.default_cuda_generator(index)
+    if kind == "xpu":
+        return core.default_xpu_generator(index)
+    return core.default_custom_device_generator(paddle.CustomPlace(kind, index))
+
+
+def generator_state(fields: tuple[Any, ...]) -> Any:
+    """Build a generator's state from the result of its `__getstate__`."""
+    state = core.GeneratorState.__new__(core.GeneratorState)
+    state.__setstate__(fields)
+    return state
+
+
+def set_tf32(enabled: bool) -> None:
+    """Switch TF32 for cuBLAS and cuDNN."""
+    core.set_cublas_switch(enabled)
+    core.set_cudnn_switch(enabled)
+
+
+def cast_floating(model: Any, dtype: str) -> None:
+    """Cast a model's floating tensors. `Layer.to(dtype)` would cast integer buffers too."""
+    model._to_impl(dtype=dtype, blocking=True, floating_only=True)
+
+
+def use_global_statistics(layer: Any) -> None:
+    """Make a batch norm read its running statistics, whatever it was built with."""
+    layer._use_global_stats = True
+
+
+def global_store() -> Any:
+    """Return the store of the default process group."""
+    return core.create_or_get_global_tcp_store()
+
+
+def revive_group() -> bool:
+    """Bring back a destroyed default group, which `init_parallel_env` returns but leaves dead."""
+    collective = paddle.distributed.collective
+    group = collective._get_group_map_by_name().get(collective._default_group_name)
+    if group is not None:
+        paddle.distributed.communication.group._add_new_group(group)
+    return group is not None
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """Return the optimizer inside fleet's and group sharding's wrappers."""
+    own = getattr(optimizer, "__dict__", {})
+    inner = own.get("_inner_opt", own.get("_optim"))
+    return optimizer if inner is None or inner is optimizer else inner_optimizer(inner)
+
+
+def optimized_parameters(optimizer: Any) -> list[Any]:
+    """Return an optimizer's parameters, whether it has groups or not."""
+    entries = inner_optimizer(optimizer)._param_groups
+    return [p for entry in entries for p in (entry["params"] if type(entry) is dict else [entry])]
+
+
+def write_group_settings(optimizer: Any) -> None:
+    """Copy each group's rate and L2 decay to its parameters, as the constructor does."""
+    on_parameter = type(optimizer) in (paddle.optimizer.Adam, paddle.optimizer.SGD)
+    for group in optimizer._param_groups:
+        decay = group["weight_decay"] if on_parameter else None
+        for parameter in group["params"]:
+            parameter.optimize_attr["learning_rate"] = group["learning_rate"]
+            parameter.regularizer = paddle.regularizer.L2Decay(decay) if decay else None
+
+
+def has_scheduler(optimizer: Any) -> bool:
+    """Tell whether a native scheduler sets this optimizer's rate."""
+    return isinstance(inner_optimizer(optimizer)._learning_rate, paddle.optimizer.lr.LRScheduler)
+
+
+def shard_fully(model: Any, device_type: str) -> Any:
+    """Wrap a model in stage 3 of group sharding, before its optimizer exists."""
+    stage3 = getattr(importlib.import_module(_STAGE3[0]), _STAGE3[1])
+    stand_in = paddle.optimizer.SGD(0.0, parameters=model.parameters())
+    stand_in.xbackend_stand_in = True
+    return stage3(model, stand_in, device=device_type, sync_buffers=True)
+
+
+def attach_optimizer(wrapper: Any, optimizer: Any) -> None:
+    """Do what stage 3's constructor does to an optimizer, if this one trains its parameters."""
+    if wrapper._optim is optimizer:
+        return
+    if {*map(id, wrapper.parameters())}.isdisjoint(map(id, optimized_parameters(optimizer))):
+        return
+    if not hasattr(wrapper._optim, "xbackend_stand_in"):
+        raise UnsupportedError("Paddle's group sharding takes one optimizer per model.")
+    for name in ("offload", "_group", "update_scaler", "update_slice", "_master_weights"):
+        setattr(optimizer, name, getattr(wrapper._optim, name))
+    wrapper._optim = optimizer._optim = optimizer
+    wrapper._ori_parameter_list = optimizer._parameter_list
+    wrapper._ori_param_groups = optimizer._param_groups
+    if isinstance(optimizer._grad_clip, paddle.nn.ClipGradByGlobalNorm):
+        clip = importlib.import_module(_STAGE3[0]).GroupShardedClipGrad
+        optimizer._grad_clip = clip(optimizer._grad_clip, paddle.get_device(), wrapper._group)
+        for group in optimizer._param_groups:
+            if type(group) is dict and "grad_clip" in group:
+                group["grad_clip"] = optimizer._grad_clip
+    wrapper._redefine_opt_step()
+    wrapper._redefine_opt_clear()
+
+
+def is_group_sharded(optimizer: Any) -> bool:
+    """Tell whether group sharding holds this optimizer's gradients."""
+    return "_optim" in vars(optimizer)
+
+
+def stop_workers(iterator: Any) -> None:
+    """End a DataLoader's workers: politely, and then by force."""
+    core._erase_process_pids(id(iterator))  # or Paddle would report a worker that we kill
+    iterator._try_shutdown_all(2)
+    for worker in iterator._workers:
+        worker.kill()
+        worker.join()

@@ -1,0 +1,95 @@
+"""The dist hooks on torch.distributed."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from xbackend import Device, hookimpl
+from xbackend.hookspecs.dist import Launch, Rendezvous
+from xbackend_torch import private
+
+_stores: dict[tuple[str, int], Any] = {}  # kept, so that a job can be left and joined again
+_joins = itertools.count()
+
+
+def transport(device: Device) -> str:
+    """Name the process group backend for a device."""
+    return str(dist.Backend.default_device_backend_map.get(device.type, "gloo"))
+
+
+@hookimpl
+def xb_join(rendezvous: Rendezvous) -> None:
+    rank, world_size, host, port, store_is_running, device, seconds = rendezvous
+    timeout = timedelta(seconds=seconds)
+    prefix = f"xbackend/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
+    try:
+        if (host, port) not in _stores:
+            serves = rank == 0 and not store_is_running
+            _stores[host, port] = dist.TCPStore(
+                host, port, is_master=serves, timeout=timeout, wait_for_workers=False
+            )
+        store = dist.PrefixStore(prefix, _stores[host, port])
+        # NCCL connects lazily, so without this a missing peer would be noticed only later.
+        if store.add("arrived", 1) == world_size:
+            store.set("complete", "")
+        store.wait(["complete"], timeout)
+    except (dist.DistStoreError, dist.DistNetworkError) as error:
+        raise TimeoutError(str(error).splitlines()[0]) from error
+    dist.init_process_group(
+        transport(device), store=store, rank=rank, world_size=world_size, timeout=timeout
+    )
+
+
+@hookimpl
+def xb_leave() -> None:
+    dist.destroy_process_group()
+
+
+@hookimpl
+def xb_group_device(device: Device) -> Device:
+    served = dist.get_backend_config()  # such as "cpu:gloo,cuda:nccl"
+    return Device("cpu") if "cpu:" in served else device
+
+
+@hookimpl
+def xb_store_add(key: str, amount: int) -> int:
+    return int(private.default_store().add(key, amount))
+
+
+@hookimpl
+def xb_all_gather(tensor: Any) -> Any:
+    rows = tensor.new_empty(dist.get_world_size(), len(tensor))
+    dist.all_gather(list(rows), tensor)
+    return rows.view(-1)
+
+
+@hookimpl
+def xb_broadcast(tensor: Any, src: int) -> Any:
+    dist.broadcast(tensor, src)
+    return tensor
+
+
+@hookimpl
+def xb_all_reduce(tensor: Any, op: str) -> Any:
+    buffer = tensor.detach().clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(buffer, getattr(dist.ReduceOp, op.upper()))
+    return buffer
+
+
+@hookimpl
+def xb_launcher(launch: Launch) -> list[str]:
+    return [
+        *("-m", "torch.distributed.run"),
+        f"--nproc-per-node={launch.processes}",
+        f"--nnodes={launch.nodes}",
+        f"--node-rank={launch.node_rank}",
+        f"--master-addr={launch.host}",
+        f"--master-port={launch.port}",
+        f"--log-dir={launch.log_dir}",
+    ]

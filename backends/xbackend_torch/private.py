@@ -1,0 +1,67 @@
+"""What the core, dist, train and data hooks need of torch's private API."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+# The modules are looked up, not imported: whoever made such a wrapper has imported its module.
+_WRAPPERS = (
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", "module"),
+    (
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+        "ActivationWrapper",
+        "_checkpoint_wrapped_module",
+    ),
+    ("torch.nn", "DataParallel", "module"),
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+)
+
+BatchNormBase = torch.nn.modules.batchnorm._NormBase  # of batch and instance norms
+
+
+def is_loaded_subclass(kind: type, module: str, name: str) -> bool:
+    """Tell whether `kind` derives from `module.name`, without importing the module."""
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+
+def inner_attribute(kind: type) -> str | None:
+    """Name the attribute in which wrappers of this type keep their model."""
+    for module, name, attribute in _WRAPPERS:
+        if is_loaded_subclass(kind, module, name):
+            return attribute
+    return None
+
+
+def custom_device_type() -> str:
+    """Return the name that an out-of-tree accelerator has registered, such as `npu`."""
+    return str(torch._C._get_privateuse1_backend_name())
+
+
+def default_store() -> Any:
+    """Return the store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_fsdp1_parameter(parameter: Any) -> bool:
+    """Tell whether FSDP1 has flattened and sharded this parameter."""
+    return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
+
+
+def shared_bytes(size: int) -> Any:
+    """Return a uint8 tensor born in shared memory, which a worker hands over without a copy."""
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+
+
+def stop_workers(iterator: Any) -> None:
+    """End a DataLoader's workers: politely, and then by force."""
+    if iterator._worker_pids_set:  # or torch would report a worker that we kill as a failure
+        torch._C._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+    iterator._shutdown_workers()
+    for worker in iterator._workers:
+        worker.kill()
+        worker.join()

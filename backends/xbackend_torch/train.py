@@ -1,0 +1,228 @@
+"""The train hooks on torch."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from xbackend import Device, UnsupportedError, hookimpl
+from xbackend.hookspecs.train import LayerInfo, OptimizerSpec
+from xbackend_torch import private
+
+# torch has a rate per group and no base rate, so each group records how it relates to the base.
+BASE_LR, LR_SCALE = "xbackend_base_lr", "xbackend_lr_scale"
+
+_FSDP = "torch.distributed.fsdp"
+_NORMS = (private.BatchNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+@hookimpl
+def xb_wrap(model: Any, strategy: str, device: Device, find_unused_parameters: bool) -> Any:
+    if strategy == "ddp":
+        return nn.parallel.DistributedDataParallel(
+            model, find_unused_parameters=find_unused_parameters
+        )
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        shared = tensor.detach().contiguous()  # fully_shard would mix the ranks' own weights
+        torch.distributed.broadcast(shared.view(-1).view(torch.uint8), 0)
+        tensor.detach().copy_(shared)
+    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    for block in _blocks(model):
+        fully_shard(block, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def _blocks(model: Any) -> list[Any]:
+    """Return the members of the outermost ModuleLists, which are gathered one at a time."""
+    uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
+    tied = {key for key, run in itertools.groupby(sorted(uses)) if len(list(run)) > 1}
+    found, pending = [], [model]
+    while pending:
+        layer = pending.pop()
+        for child in layer.children():
+            own = {id(parameter) for parameter in child.parameters()}
+            callable_block = type(child).forward is not nn.Module.forward
+            if isinstance(layer, nn.ModuleList) and callable_block and own and not own & tied:
+                found.append(child)
+            else:
+                pending.append(child)
+    return found
+
+
+@hookimpl
+def xb_is_parallel(model: Any) -> bool:
+    return isinstance(model, nn.parallel.DistributedDataParallel) or any(
+        private.is_loaded_subclass(type(model), _FSDP, name)
+        for name in ("FSDPModule", "FullyShardedDataParallel")
+    )
+
+
+@hookimpl
+@contextmanager
+def xb_no_sync(model: Any) -> Iterator[None]:
+    if not hasattr(model, "set_requires_gradient_sync"):
+        with model.no_sync():
+            yield
+        return
+    model.set_requires_gradient_sync(False)
+    try:
+        yield
+    finally:
+        model.set_requires_gradient_sync(True)
+
+
+@hookimpl
+def xb_layer_info(layer: Any) -> LayerInfo:
+    return LayerInfo(
+        dict(layer.named_children()),
+        dict(layer.named_parameters(recurse=False, remove_duplicate=False)),
+        isinstance(layer, _NORMS),
+        isinstance(layer, private.BatchNormBase) and layer.running_mean is not None,
+    )
+
+
+@hookimpl
+def xb_trainable(parameters: list[Any]) -> list[bool]:
+    return [parameter.requires_grad for parameter in parameters]
+
+
+@hookimpl
+def xb_set_trainable(parameters: list[Any], flag: bool) -> None:
+    for parameter in parameters:
+        if parameter.is_floating_point() or parameter.is_complex():
+            parameter.requires_grad_(flag)
+
+
+def _stay_in_eval(layer: Any, mode: bool = True) -> Any:
+    return type(layer).train(layer, False)
+
+
+@hookimpl
+def xb_freeze_statistics(layer: Any) -> None:
+    layer.train = functools.partial(_stay_in_eval, layer)  # unlike a closure, this is copied right
+    layer.train()
+
+
+@hookimpl
+def xb_is_optimizer(candidate: object) -> bool:
+    return isinstance(candidate, torch.optim.Optimizer)
+
+
+@hookimpl
+def xb_optimizer(spec: OptimizerSpec) -> Any:
+    groups = [
+        {
+            "params": group.parameters,
+            "lr": spec.lr * group.lr_scale,
+            "weight_decay": group.weight_decay,
+            BASE_LR: spec.lr,
+            LR_SCALE: group.lr_scale,
+        }
+        for group in spec.groups
+    ]
+    if spec.name == "sgd":
+        return torch.optim.SGD(groups, lr=spec.lr, momentum=spec.momentum)
+    kind = torch.optim.Adam if spec.name == "adam" else torch.optim.AdamW
+    return kind(groups, lr=spec.lr, betas=spec.betas, eps=spec.eps)
+
+
+@hookimpl
+def xb_clip(optimizer: Any, max_norm: float) -> Any:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if any(map(private.is_fsdp1_parameter, parameters)):
+        raise UnsupportedError(
+            "Each rank sees only its shard of an FSDP1 model's gradients. Call the wrapper's own "
+            "clip_grad_norm_, or wrap the model with xb.train.wrap(model, 'fsdp')."
+        )
+    norm = nn.utils.clip_grad_norm_(parameters, max_norm)
+    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+
+
+@hookimpl
+def xb_step(optimizer: Any) -> None:
+    optimizer.step()
+
+
+@hookimpl
+def xb_zero_grad(optimizer: Any) -> None:
+    optimizer.zero_grad(set_to_none=True)
+
+
+def learning_rates(optimizer: Any) -> tuple[float, list[float]]:
+    """Return the base rate and each group's ratio to it, whoever set the groups' rates last."""
+    groups = optimizer.param_groups
+    rates = [float(group["lr"]) for group in groups]
+    known = [
+        (rate, group) for rate, group in zip(rates, groups, strict=True) if group.get(LR_SCALE)
+    ]
+    if known:
+        rate, group = known[0]
+        unchanged = math.isclose(rate, group[BASE_LR] * group[LR_SCALE], rel_tol=1e-6)
+        base = group[BASE_LR] if unchanged else rate / group[LR_SCALE]
+    else:  # the constructor's rate, if a group began with it; else the first rate that is not 0
+        began = [group.get("initial_lr", rate) for rate, group in zip(rates, groups, strict=True)]
+        default = optimizer.defaults.get("lr")
+        base = (
+            rates[began.index(default)]
+            if default and default in began
+            else next(filter(None, rates), 0.0)
+        )
+    scales = []
+    for rate, group in zip(rates, groups, strict=True):
+        scale = group.get(LR_SCALE, 1.0)
+        holds = not base or math.isclose(rate, base * scale, rel_tol=1e-6)
+        scales.append(scale if holds else rate / base)
+    return base, scales
+
+
+@hookimpl
+def xb_set_lr(optimizer: Any, lr: float) -> None:
+    for group, scale in zip(optimizer.param_groups, learning_rates(optimizer)[1], strict=True):
+        group[BASE_LR], group[LR_SCALE] = lr, scale
+        if isinstance(group["lr"], torch.Tensor):  # compiled and captured steps hold on to it
+            group["lr"].fill_(lr * scale)
+        else:
+            group["lr"] = lr * scale
+
+
+@hookimpl
+def xb_no_grad() -> AbstractContextManager[Any]:
+    context: AbstractContextManager[Any] = torch.no_grad()
+    return context
+
+
+@hookimpl
+def xb_autocast(device: Device) -> AbstractContextManager[Any] | None:
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        return None
+    context: AbstractContextManager[Any] = torch.autocast(device.type, torch.bfloat16)
+    return context
+
+
+def _wide(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return torch.scalar_tensor(value, dtype=torch.float64)
+    plain = value.detach().reshape(())
+    return (plain.cpu() if plain.is_mps else plain).double()  # mps has no float64
+
+
+@hookimpl
+def xb_accumulate(totals: list[Any], values: list[Any], weight: Any) -> list[Any]:
+    if isinstance(weight, torch.Tensor):
+        wide = _wide(weight)
+        terms = [torch.where(wide == 0, 0.0, _wide(value) * wide) for value in values]
+    else:
+        terms = [_wide(value) * weight for value in values]
+    return [
+        term if total is None else total + term for total, term in zip(totals, terms, strict=True)
+    ]

@@ -1,0 +1,108 @@
+"""The plumbing around a model, written once for PyTorch and PaddlePaddle.
+
+Names load on first use, so importing this package imports no framework and no numpy.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+__version__ = "0.1.0"
+
+if _typing.TYPE_CHECKING:
+    from xbackend import hookspecs, monitor, schedules
+    from xbackend._base.devices import Device
+    from xbackend._base.errors import UnsupportedError, XBackendError
+    from xbackend._base.launchers import Topology, topology
+    from xbackend._base.seeds import derive_seed
+    from xbackend._checkpoints import Checkpoints, Restored
+    from xbackend._data import Loader, as_dataset, repeat, shard
+    from xbackend._front.backend import Backend
+    from xbackend._front.identity import WorkerInfo
+    from xbackend._front.selection import available, get
+    from xbackend._metrics import Metrics
+    from xbackend._retrying import retry
+    from xbackend._run import Run, to_json
+    from xbackend._weights import (
+        Comparison,
+        LoadReport,
+        Trace,
+        compare,
+        load_weights,
+        read_weights,
+        save_weights,
+        trace,
+    )
+    from xbackend.hookspecs import Descriptor, hookimpl
+
+__all__ = [
+    "Backend",
+    "Checkpoints",
+    "Comparison",
+    "Descriptor",
+    "Device",
+    "LoadReport",
+    "Loader",
+    "Metrics",
+    "Restored",
+    "Run",
+    "Topology",
+    "Trace",
+    "UnsupportedError",
+    "WorkerInfo",
+    "XBackendError",
+    "as_dataset",
+    "available",
+    "compare",
+    "derive_seed",
+    "get",
+    "hookimpl",
+    "hookspecs",
+    "load_weights",
+    "monitor",
+    "read_weights",
+    "repeat",
+    "retry",
+    "save_weights",
+    "schedules",
+    "shard",
+    "to_json",
+    "topology",
+    "trace",
+]
+
+_SUBMODULES = ("hookspecs", "monitor", "schedules", "testing")
+_HOMES = {
+    name: module
+    for module, names in {
+        "_base.devices": "Device",
+        "_base.errors": "UnsupportedError XBackendError",
+        "_base.launchers": "Topology topology",
+        "_base.seeds": "derive_seed",
+        "_checkpoints": "Checkpoints Restored",
+        "_data": "Loader as_dataset repeat shard",
+        "_front.backend": "Backend",
+        "_front.identity": "WorkerInfo",
+        "_front.selection": "available get",
+        "_metrics": "Metrics",
+        "_retrying": "retry",
+        "_run": "Run to_json",
+        "_weights": "Comparison LoadReport Trace compare trace "
+        "load_weights read_weights save_weights",
+        "hookspecs": "Descriptor hookimpl",
+    }.items()
+    for name in names.split()
+}
+
+if not _typing.TYPE_CHECKING:  # so that type checkers still catch a misspelt name
+
+    def __getattr__(name):
+        if name in _SUBMODULES:
+            return _importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        globals()[name] = value
+        return value
+
+    def __dir__():
+        return sorted({*__all__, *_SUBMODULES})

@@ -1,0 +1,72 @@
+"""Device names, and which device belongs to this process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from xbackend._base.errors import InvalidValueError
+
+_NAME = re.compile(r"([a-z][a-z0-9_]*)(?::([0-9]+))?")
+
+
+class Device(str):
+    """A device's name, spelt the same on every framework: `"cpu"`, `"cuda:1"`.
+
+    It is a string, so it compares equal to its name.
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, name: str) -> Device:
+        match = _NAME.fullmatch(name.strip().lower())
+        if match is None:
+            raise InvalidValueError(
+                f"{name!r} is not a device. Write 'auto', 'cpu', 'cuda', 'cuda:1' or an index."
+            )
+        kind = "cuda" if match[1] == "gpu" else match[1]
+        if match[2] is None or (kind == "cpu" and int(match[2]) == 0):
+            return super().__new__(cls, kind)
+        return super().__new__(cls, f"{kind}:{int(match[2])}")
+
+    @property
+    def type(self) -> str:
+        """`"cpu"`, `"cuda"`, `"mps"`, `"xpu"` or a custom device's type."""
+        return self.partition(":")[0]
+
+    @property
+    def index(self) -> int | None:  # type: ignore[override]
+        """The position among the visible devices of its type; None for the CPU."""
+        index = self.partition(":")[2]
+        return int(index) if index else None
+
+
+CPU = Device("cpu")
+
+
+def choose_device(wanted: Device | int, visible: Sequence[Device], own_index: int) -> Device:
+    """Resolve `auto`, a bare type or an index to one of the `visible` devices.
+
+    `own_index` is the index that the launcher means this process to use.
+    """
+    accelerators = [device for device in visible if device != CPU]
+    kind = accelerators[0].type if accelerators else None
+    if isinstance(wanted, int):
+        wanted = Device(f"{kind or 'cuda'}:{wanted}")
+    elif wanted == "auto":
+        wanted = Device(kind or "cpu")
+    if wanted in visible:
+        return wanted
+    candidates = [device for device in accelerators if device.type == wanted.type]
+    if wanted.index is not None or not candidates:
+        raise InvalidValueError(
+            f"Device '{wanted}' is not there. This process sees: {', '.join(visible)}."
+        )
+    if len(candidates) == 1:  # a scheduler may show each task its own device only
+        return candidates[0]
+    if own_index >= len(candidates):
+        raise InvalidValueError(
+            f"This process needs {wanted}:{own_index}, but it sees only: {', '.join(visible)}. "
+            "Start fewer processes per node, or name a device."
+        )
+    return candidates[own_index]

@@ -1,0 +1,348 @@
+"""`Loader`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import closing
+from typing import Any
+
+from xbackend._base.arguments import one_of, whole_number
+from xbackend._base.errors import ExecutionError, InvalidTypeError, InvalidValueError
+from xbackend._base.seeds import check_seed, digest
+from xbackend._data import order
+from xbackend._data.datasets import is_indexed
+from xbackend._data.generators import Generators
+from xbackend._data.readers import (
+    IndexedReader,
+    Read,
+    Reader,
+    ShardedReader,
+    Source,
+    SplittingReader,
+)
+from xbackend._data.sampling import SampledEpoch
+from xbackend._data.sharding import Shard, refuse_iterator_in_workers, require_iterable, tell_epoch
+from xbackend._data.workers import Reads, read_here, read_in_workers
+from xbackend._front.backend import Backend
+
+STATE_VERSION = 1
+
+
+class Loader:
+    """Batches of native tensors, in an order that depends only on the seed and the epoch.
+
+    Iterating is local, but for a `sharded=True` stream, where the ranks agree at each step on
+    whether to go on. A full pass advances `epoch`; a pass that is left early starts over.
+
+    Args:
+        xb: The backend.
+        dataset: An object with `__len__` and `__getitem__`, or any iterable.
+        batch_size: Samples per step on each process.
+        global_batch_size: Samples per step over all processes, whose number must divide it. Step k
+            then covers the same samples at any world size.
+        batch_sampler: Yields global batches of indices, alike on every rank; they are split here.
+        shuffle: Whether to shuffle an indexed dataset each epoch.
+        seed: For the order and the augmentation; by default that of `xb.seed`, else 0.
+        seed_samples: Whether to seed the generators for each sample of an indexed dataset, from its
+            position in the order. False seeds once a batch, so draws depend on the world size.
+        tail: For the last, partial batch: `"pad"` repeats samples to even out the ranks, `"drop"`
+            leaves it out, and `"exact"` gives each sample once, so step counts may differ.
+        sharded: True if the dataset already holds only this rank's and worker's share.
+        num_workers: The number of the framework's worker processes; 0 reads in this one.
+        collate: From a list of samples to a nest, whose arrays become tensors.
+        device: Where batches go; `xb.device` by default.
+    """
+
+    def __init__(
+        self,
+        xb: Backend,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        global_batch_size: int | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
+        shuffle: bool = False,
+        seed: int | None = None,
+        seed_samples: bool = True,
+        tail: str = "pad",
+        sharded: bool = False,
+        num_workers: int = 0,
+        collate: Callable[[list[Any]], Any] | None = None,
+        device: object = None,
+    ) -> None:
+        if not isinstance(xb, Backend):
+            raise InvalidTypeError(
+                "Loader takes the backend first: Loader(xbackend.get(), dataset)."
+            )
+        xb._require("data")
+        require_iterable("dataset", dataset)
+        self._xb = xb
+        self._indexed = is_indexed(dataset)
+        # Splitting a shard's source here gives each rank the same items, and needs no talking.
+        self._dataset: Any = dataset.source if isinstance(dataset, Shard) else dataset
+        self._sharded = sharded and not isinstance(dataset, Shard)
+        self._tail = one_of("tail", tail, ("pad", "drop", "exact"))
+        self._num_workers = whole_number("num_workers", num_workers)
+        self._given_seed = None if seed is None else check_seed(seed)
+        self._shuffle, self._seed_samples = bool(shuffle), bool(seed_samples)
+        self._collate, self._sampler = collate, batch_sampler
+        self._device = None if device is None else xb._placement.target(device)
+        sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size}
+        given = {name: size for name, size in sizes.items() if size is not None}
+        if len(given) + (batch_sampler is not None) != 1:
+            raise InvalidValueError(
+                "Pass exactly one of batch_size, global_batch_size and batch_sampler."
+            )
+        self._size = sum(whole_number(name, size, 1) for name, size in given.items())
+        self._is_global = global_batch_size is not None
+        self._refuse_conflicts()
+
+        self._epoch = 0
+        self._position = 0  # the global samples handed out in this epoch
+        self._start = 0  # where the next pass begins
+        self._restored = False  # whether no batch has been taken since load_state_dict
+        self._continuous = False  # whether every pass goes on from the last, also across epochs
+        self._sampled: SampledEpoch | None = None
+        self._iterator_used = False
+
+    def _refuse_conflicts(self) -> None:
+        self._split()
+        if self._collate is not None and not callable(self._collate):
+            raise InvalidTypeError(f"collate must be a function, not {self._collate!r}.")
+        if self._sampler is not None:
+            require_iterable("batch_sampler", self._sampler)
+            if self._shuffle:
+                raise InvalidValueError("batch_sampler decides the order. Leave shuffle out.")
+        if self._indexed and self._sharded:
+            raise InvalidValueError(
+                "sharded=True is for streams. Pass the whole indexed dataset, which is split here."
+            )
+        if not self._indexed:
+            if self._shuffle or self._sampler is not None:
+                raise InvalidValueError(
+                    "shuffle and batch_sampler need a dataset with __len__ and __getitem__. "
+                    "Let a stream shuffle itself."
+                )
+            if self._num_workers:
+                refuse_iterator_in_workers(self._dataset)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the current pass, or of the next one."""
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass start `epoch`. Local.
+
+        Straight after `load_state_dict`, naming the restored epoch keeps the restored position.
+        """
+        if whole_number("epoch", epoch) != self._epoch or not self._restored:
+            self._epoch, self._position, self._start, self._restored = int(epoch), 0, 0, False
+
+    def __len__(self) -> int:
+        """Return this rank's number of batches in a whole epoch."""
+        if self._sampler is not None:
+            return sum(
+                1 for _ in order.sampled_steps(self._split(), self._sampled_epoch().batches, 0)
+            )
+        if not self._sharded and isinstance(self._dataset, Sized):
+            try:
+                return self._split().steps(len(self._dataset))
+            except (RuntimeError, TypeError):  # Paddle's IterableDataset has a __len__ that raises
+                if self._indexed:
+                    raise
+        raise InvalidTypeError("A Loader over a stream has no length. Count its batches instead.")
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._continuous:
+            yield from self._pass(self._start)
+            return
+        at_start = self._position == 0
+        yield from self._pass(self._position)
+        if not at_start and self._position == 0:
+            yield from self._pass(0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return where this loader stands, in global samples, as JSON values. Local."""
+        state = {"version": STATE_VERSION, "epoch": self._epoch, "position": self._position}
+        return {
+            **state,
+            "seed": self._seed(),
+            **self._facts(self._epoch, self._seed(), self._position),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`, at any world size, with its seed. Local."""
+        self._given_seed, self._epoch, self._position = self._check_state(state)
+        self._start, self._restored = self._position, True
+
+    def _check_state(self, state: Mapping[str, Any]) -> tuple[int, int, int]:
+        if not isinstance(state, Mapping) or not {"version", "seed", "epoch", "position"} <= {
+            *state
+        }:
+            raise InvalidValueError(
+                "This is not a Loader's state. Pass what state_dict() returned."
+            )
+        if whole_number("The state's version", state["version"], 1) > STATE_VERSION:
+            raise InvalidValueError(
+                f"This Loader state has format version {state['version']}, and this xbackend reads "
+                f"up to {STATE_VERSION}. Upgrade xbackend."
+            )
+        seed, epoch = check_seed(state["seed"]), whole_number("epoch", state["epoch"])
+        position = whole_number("position", state["position"])
+        for name, now in self._facts(epoch, seed, position).items():
+            if state.get(name) != now:
+                raise InvalidValueError(
+                    f"The Loader's {name.replace('_', ' ')} was {state.get(name)} when this state "
+                    f"was saved, and is {now} now, so the remaining samples are unknown. Restore "
+                    "the earlier set-up, or leave the loader's state out and call set_epoch()."
+                )
+        return seed, epoch, position
+
+    def _facts(self, epoch: int, seed: int, position: int) -> dict[str, Any]:
+        """Return what must stay the same for a position to keep its meaning."""
+        split = self._split()
+        sampled = self._sampler is not None and position
+        return {
+            "dataset_length": len(self._dataset) if self._indexed else None,
+            "shuffle": self._shuffle,
+            "sampler_order": self._sampled_epoch(epoch, seed).fingerprint if sampled else None,
+            "ranks_workers_and_batch": [split.world_size, max(self._num_workers, 1), split.size]
+            if self._sharded and position
+            else None,
+        }
+
+    def _hold(self) -> None:
+        """Make the next pass go on from here."""
+        self._start = self._position
+
+    def _leave_finished_epoch(self) -> None:
+        """Go on to the next epoch if this one is known to have no step left for any rank."""
+        if self._sampler is not None:
+            over = self._position >= sum(map(len, self._sampled_epoch().batches))
+        else:
+            split = self._split()
+            over = self._indexed and not split.kept(
+                min(len(self._dataset) - self._position, split.size)
+            )
+        if over:
+            self.set_epoch(self._epoch + 1)
+
+    def _seed(self) -> int:
+        if self._given_seed is None:
+            self._given_seed = self._xb._seed or 0
+        return self._given_seed
+
+    def _split(self) -> order.Split:
+        rank, world_size = self._xb._identity.rank_and_size()
+        if self._is_global and self._size % world_size:
+            lower = self._size - self._size % world_size
+            raise InvalidValueError(
+                f"global_batch_size={self._size} cannot be split over {world_size} processes. "
+                f"Use a multiple of {world_size}, such as {lower or world_size}."
+            )
+        size = self._size if self._is_global else self._size * world_size
+        return order.Split(rank, world_size, size, self._tail, self._is_global)
+
+    def _sampled_epoch(self, epoch: int | None = None, seed: int | None = None) -> SampledEpoch:
+        assert self._sampler is not None
+        epoch = self._epoch if epoch is None else epoch
+        key = digest("sampler", self._seed() if seed is None else seed, epoch)
+        if self._sampled is None or self._sampled.key != key:
+            self._use_once("batch_sampler", self._sampler)
+            self._sampled = SampledEpoch(
+                self._sampler, Generators(self._xb), key, epoch, len(self._dataset)
+            )
+        return self._sampled
+
+    def _use_once(self, name: str, source: object) -> None:
+        if isinstance(source, Iterator):
+            if self._iterator_used:
+                raise ExecutionError(
+                    f"{name} is a {type(source).__name__}, which cannot restart for another pass. "
+                    "Pass a list, or an object whose __iter__ starts afresh."
+                )
+            self._iterator_used = True
+
+    def _pass(self, start: int) -> Iterator[Any]:
+        xb, epoch = self._xb, self._epoch
+        with closing(self._reads(start)) as reads:
+            for batch, end in reads:
+                # A custom collate may return arrays that the dataset still holds.
+                copy = self._collate is not None and not self._num_workers
+                tensors = xb._converter.to_tensor(batch, numbers=False, copy=copy)
+                moved = xb.move(tensors, self._device)
+                if self._epoch == epoch:
+                    self._position, self._restored = end, False
+                yield moved
+        if self._epoch == epoch:
+            self.set_epoch(epoch + 1)
+
+    def _reads(self, start: int) -> Generator[Read, None, None]:
+        split, seed, epoch = self._split(), self._seed(), self._epoch
+        source = Source(self._xb, self._dataset, self._collate, digest("samples", seed, epoch))
+        with Generators(self._xb).borrowed(source.key):
+            tell_epoch(self._dataset, epoch)
+        tasks: Iterator[Any] = itertools.count()
+        reader: Reader
+        if not self._indexed:
+            self._use_once("The dataset", self._dataset)
+            reader = (
+                ShardedReader(source, split)
+                if self._sharded
+                else SplittingReader(source, split, start)
+            )
+        elif self._sampler is not None:
+            reader = IndexedReader(source, self._seed_samples)
+            tasks = order.sampled_steps(split, self._sampled_epoch().batches, start)
+        else:
+            length = len(self._dataset)
+            shuffled = order.permutation(length, seed, epoch) if self._shuffle else None
+            reader = IndexedReader(source, self._seed_samples)
+            tasks = order.regular_steps(split, length, shuffled, start)
+        workers = self._num_workers
+        with closing(
+            read_in_workers(reader, tasks, workers) if workers else read_here(reader, tasks)
+        ) as reads:
+            if self._sharded:
+                yield from _in_lockstep(
+                    self._xb, _until_all_end(reads, max(workers, 1)), split, start
+                )
+            else:
+                yield from _until_all_end(reads, 1)
+
+
+def _until_all_end(reads: Reads, readers: int) -> Iterator[Read]:
+    """Yield batches until `readers` results in a row say that their stream has ended."""
+    ended = 0
+    for read in reads:
+        ended = ended + 1 if read is None else 0
+        if read is not None:
+            yield read
+        elif ended == readers:
+            return
+
+
+def _in_lockstep(
+    xb: Backend, reads: Iterator[Read], split: order.Split, start: int
+) -> Iterator[Read]:
+    """Skip to `start`, and stop on every rank as soon as one has nothing left."""
+
+    def fetch(into: list[Read]) -> bool:
+        into.extend(itertools.islice(reads, 1))
+        return bool(into)
+
+    together = split.world_size > 1 and split.tail != "exact"
+    for _ in itertools.islice(reads, start // split.size):
+        pass
+    for end in itertools.count(start + split.size, split.size):
+        fetched: list[Read] = []
+        step = functools.partial(fetch, fetched)
+        if not all(xb.dist._exchange("a Loader's step", step) if together else [step()]):
+            return
+        yield Read(fetched[0].batch, end)

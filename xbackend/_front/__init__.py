@@ -1,0 +1,1 @@
+"""The front end: discovery, selection, and the `Backend` facade over the hooks."""

@@ -1,0 +1,123 @@
+"""The train group: the primitives under `xb.train`."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from xbackend._base.devices import Device
+from xbackend.hookspecs._markers import required
+
+__all__ = ["LayerInfo", "OptimizerSpec", "ParameterGroup", "TrainHooks"]
+
+
+class LayerInfo(NamedTuple):
+    """One layer of a model.
+
+    Attributes:
+        children: Its direct children, by name.
+        parameters: Its own parameters, by name, without running statistics.
+        is_norm: Whether it is a normalisation layer.
+        has_statistics: Whether it keeps running statistics.
+    """
+
+    children: dict[str, Any]
+    parameters: dict[str, Any]
+    is_norm: bool
+    has_statistics: bool
+
+
+class ParameterGroup(NamedTuple):
+    """Parameters that share a multiple of the base learning rate and a weight decay."""
+
+    parameters: list[Any]
+    lr_scale: float
+    weight_decay: float
+
+
+class OptimizerSpec(NamedTuple):
+    """An optimizer with torch's arithmetic; `name` is sgd, adam or adamw."""
+
+    name: str
+    groups: list[ParameterGroup]
+    lr: float
+    momentum: float
+    betas: tuple[float, float]
+    eps: float
+
+
+class TrainHooks(Protocol):
+    """Wrapping, optimizers, autograd switches and freezing. It needs the core's model hooks."""
+
+    @required
+    def xb_wrap(
+        self, model: Any, strategy: str, device: Device, find_unused_parameters: bool
+    ) -> Any:
+        """Wrap a model, already on `device`, for a group of two or more; `ddp` or `fsdp`.
+
+        Every rank must start from rank 0's weights.
+        """
+
+    @required
+    def xb_is_parallel(self, model: Any) -> bool:
+        """Tell whether this very object, not something inside it, synchronises gradients."""
+
+    @required
+    def xb_no_sync(self, model: Any) -> AbstractContextManager[Any]:
+        """Return a context in which a model that `xb_is_parallel` keeps its gradients local."""
+
+    @required
+    def xb_layer_info(self, layer: Any) -> LayerInfo:
+        """Describe one layer."""
+
+    @required
+    def xb_trainable(self, parameters: list[Any]) -> list[bool]:
+        """Tell for each parameter whether it gets gradients."""
+
+    @required
+    def xb_set_trainable(self, parameters: list[Any], flag: bool) -> None:
+        """Switch gradients on or off for the parameters."""
+
+    @required
+    def xb_freeze_statistics(self, layer: Any) -> None:
+        """Make a norm layer use its running statistics for good, also after `train()`."""
+
+    @required
+    def xb_is_optimizer(self, candidate: object) -> bool:
+        """Tell whether the hooks below can work with `candidate`."""
+
+    @required
+    def xb_optimizer(self, spec: OptimizerSpec) -> Any:
+        """Build a native optimizer."""
+
+    @required
+    def xb_clip(self, optimizer: Any, max_norm: float) -> Any:
+        """Scale the gradients by `min(1, max_norm / (norm + 1e-6))`; return `norm`, 0-d."""
+
+    @required
+    def xb_step(self, optimizer: Any) -> None:
+        """Take one step."""
+
+    @required
+    def xb_zero_grad(self, optimizer: Any) -> None:
+        """Drop the gradients, so that a step skips parameters that get no new one."""
+
+    @required
+    def xb_set_lr(self, optimizer: Any, lr: float) -> None:
+        """Set the base learning rate. Groups keep their ratios to it, also after a rate of 0."""
+
+    @required
+    def xb_no_grad(self) -> AbstractContextManager[Any]:
+        """Return a context in which no graph is recorded."""
+
+    @required
+    def xb_autocast(self, device: Device) -> AbstractContextManager[Any] | None:
+        """Return a bfloat16 autocast context, or None if it can have no effect on `device`."""
+
+    @required
+    def xb_accumulate(self, totals: list[Any], values: list[Any], weight: Any) -> list[Any]:
+        """Return `total + value * weight` for each pair, in float64, with no graph and no sync.
+
+        A total is None at first. A value, and the weight, is a number or a one-element tensor.
+        A weight of 0, which comes only as a tensor, adds nothing, even to NaN.
+        """
