@@ -1,0 +1,268 @@
+"""Run in one process."""
+
+import faulthandler
+import io
+import json
+import logging
+import math
+import multiprocessing
+import os
+import shutil
+import signal
+import struct
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import xbackend
+from xbackend import Run
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v1"
+
+
+@pytest.fixture
+def xb():
+    return xbackend.get()
+
+
+def rows_of(folder):
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=pytest.fail) for line in lines]
+
+
+def starts_of(folder):
+    return json.loads((folder / "run.json").read_text())["starts"]
+
+
+def log_of(folder):
+    return (folder / "logs" / "rank-0.log").read_text()
+
+
+def test_it_records_the_start_and_no_variables(xb, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("API_TOKEN", "hunter2")
+    Path("train.py").write_text("first")
+    xb.seed(11)
+    with Run(xb, "runs/a", code=".") as run:
+        assert starts_of(run.dir)[0]["outcome"] is None
+    Path("train.py").write_text("second")
+    with Run(xb, "runs/a", code="train.py"):
+        pass
+    first, second = starts_of(tmp_path / "runs" / "a")
+    assert (first["seed"], first["backend"], first["outcome"]) == (11, xb.name, "finished")
+    assert (first["versions"]["framework"], first["topology"]["world_size"]) == (xb.version, 1)
+    assert first["command"][1:] == sys.orig_argv[1:]
+    assert os.listdir(run.dir / first["code"]) == ["train.py"]
+    assert (run.dir / first["code"] / "train.py").read_text() == "first"
+    assert (run.dir / second["code"] / "train.py").read_text() == "second"
+    assert not any("hunter2" in path.read_text() for path in run.dir.rglob("*") if path.is_file())
+
+
+def test_version_1_is_continued_and_others_are_left_alone(xb, tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "run")
+    with Run(xb, folder) as run:
+        run.log(2, {"loss": 0.25})
+    assert [row["loss"] for row in rows_of(folder)] == [0.5, 0.25]
+    old, new = starts_of(folder)
+    assert old.keys() == new.keys()
+    for text, message in [
+        ('{"format": "xbackend-run", "version": 2}', "Upgrade"),
+        ("{", "damaged"),
+    ]:
+        (folder / "run.json").write_text(text)
+        with pytest.raises(ValueError, match=message), Run(xb, folder):
+            pass
+        assert (folder / "run.json").read_text() == text
+
+
+def test_log_converts_tensors(xb, tmp_path):
+    loss = xb.to_tensor(np.array(0.5, np.float32))
+    loss.requires_grad = True
+    half = xb.to_tensor(np.array([1.0, math.inf], ml_dtypes.bfloat16))
+    with Run(xb, tmp_path) as run:
+        run.log(np.int64(3), {"loss": loss * 2, "more": {"half": half}, "step": 3})
+        (row,) = rows_of(tmp_path)
+    assert abs(row.pop("timestamp") - time.time()) < 600
+    assert row == {"step": 3, "loss": 1.0, "more": {"half": [1.0, None]}}
+    assert xbackend.to_json([half]) == "[[1.0, null]]"
+
+
+def test_bad_calls_write_nothing(xb, tmp_path):
+    run = Run(xb, tmp_path)
+    with pytest.raises(RuntimeError, match="with Run"):
+        run.should_stop()
+    with run:
+        for step, values, message in [
+            (-1, {}, "step"),
+            ({"loss": 1}, 1, "step"),
+            (1, 0.5, "values must be a dict"),
+            (1, {"step": 2}, "Rename"),
+            (1, {"a": 1, "b": object()}, r"values\['b'\]"),
+        ]:
+            with pytest.raises(xbackend.XBackendError, match=message):
+                run.log(step, values)
+    with pytest.raises(RuntimeError, match="with Run"):
+        run.log(1, {})
+    assert rows_of(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"code": "absent"}, "does not exist"),
+        ({"code": True}, "must be a path"),
+        ({"tensorboard": True}, "`tensorboard` extra"),
+        ({"monitor": True}, "`monitor` extra"),
+    ],
+)
+def test_a_refusal_leaves_no_folder(xb, tmp_path, monkeypatch, options, message):
+    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    monkeypatch.setitem(sys.modules, "psutil", None)
+    with pytest.raises(xbackend.XBackendError, match=message), Run(xb, tmp_path / "r", **options):
+        pass
+    assert os.listdir(tmp_path) == []
+
+
+def test_tensorboard_gets_the_numbers_of_every_start(xb, tmp_path):
+    from tensorboardX.proto.event_pb2 import Event
+
+    for step in (1, 2):
+        with Run(xb, tmp_path, tensorboard=True) as run:
+            run.log(step, {"val": {"acc": xb.to_tensor(0.5)}, "bad": math.nan, "many": [1, 2]})
+    found = []
+    for path in (tmp_path / "tensorboard").iterdir():
+        data = path.read_bytes()
+        while data:
+            (size,) = struct.unpack_from("<Q", data)
+            event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+            found += [(event.step, value.tag, value.simple_value) for value in event.summary.value]
+    assert sorted(found) == [(1, "val/acc", 0.5), (2, "val/acc", 0.5)]
+
+
+@pytest.mark.filterwarnings("ignore:Monitor reports CPU")
+def test_monitor_figures_join_the_line(xb, tmp_path):
+    with Run(xb, tmp_path, monitor=True) as run:
+        run.log(1, {"loss": 1})
+    assert rows_of(tmp_path)[0]["monitor/process_ram_bytes"] > 0
+    assert "xbackend-monitor" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_output_is_copied_and_everything_is_put_back(xb, tmp_path, capfd):
+    logger = logging.getLogger("test_run")
+    early = logging.StreamHandler(sys.stderr)
+    before = (sys.stdout, sys.stderr, *map(signal.getsignal, (signal.SIGTERM, signal.SIGUSR1)))
+
+    def job():
+        with Run(xb, tmp_path):
+            print("text é", flush=True)
+            sys.stdout.buffer.write(b"raw\n")
+            logger.warning("logged")
+            assert sys.stdout.fileno() == before[0].fileno()
+            raise KeyError("the cause")
+
+    logger.addHandler(early)
+    try:
+        with pytest.raises(KeyError):
+            job()
+    finally:
+        logger.removeHandler(early)
+    print("afterwards")
+    after = (sys.stdout, sys.stderr, *map(signal.getsignal, (signal.SIGTERM, signal.SIGUSR1)))
+    assert (after, early.stream) == (before, sys.stderr)
+    assert not faulthandler.unregister(signal.SIGUSR1)
+    assert capfd.readouterr() == ("text é\nraw\nafterwards\n", "logged\n")
+    assert log_of(tmp_path).splitlines()[1:4] == ["text é", "raw", "logged"]
+    assert log_of(tmp_path).endswith("KeyError: 'the cause'\n")
+    assert starts_of(tmp_path)[0]["outcome"] == "failed"
+
+
+def test_a_terminal_stays_one_and_gets_the_bar(xb, tmp_path, monkeypatch):
+    import pty
+
+    reader, writer = pty.openpty()
+    with open(reader, "rb", buffering=0) as screen, open(writer, "w") as terminal:
+        monkeypatch.setattr(sys, "stderr", terminal)
+        with Run(xb, tmp_path) as run:
+            assert sys.stderr.isatty()
+            bar = run.progress(range(3), desc="epoch", ncols=60, nrows=9, dynamic_ncols=False)
+            assert list(bar) == [0, 1, 2]
+        print("end", file=terminal, flush=True)
+        shown = b""
+        while b"end" not in shown:
+            shown += screen.read(9999)
+    assert b"3/3" in shown
+    assert "epoch" not in log_of(tmp_path)
+
+
+def test_progress_is_quiet_without_a_terminal(xb, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", io.StringIO())
+    with Run(xb, tmp_path) as run:
+        bar = run.progress(iter("ab"))
+        bar.set_postfix(loss=1)
+        assert list(bar) == ["a", "b"]
+    assert sys.stderr.getvalue() == ""
+
+
+def test_sigterm_becomes_should_stop(xb, tmp_path):
+    with Run(xb, tmp_path) as run:
+        assert run.should_stop() is False
+        signal.raise_signal(signal.SIGTERM)
+        assert [run.should_stop(), run.should_stop()] == [True, True]
+    assert starts_of(tmp_path)[0]["outcome"] == "stopped"
+    with run:
+        assert not run.should_stop()
+
+
+def sleep_after(ready):
+    ready.set()
+    time.sleep(60)
+
+
+def test_a_forked_child_can_still_be_terminated(xb, tmp_path):
+    context = multiprocessing.get_context("fork")
+    ready = context.Event()
+    with Run(xb, tmp_path) as run:
+        child = context.Process(target=sleep_after, args=(ready,))
+        child.start()
+        try:
+            assert ready.wait(30)
+            child.terminate()
+            child.join(30)
+            assert child.exitcode == -signal.SIGTERM
+        finally:
+            child.kill()
+        assert not run.should_stop()
+
+
+def test_sigusr1_dumps_stacks_and_reaches_an_earlier_handler(xb, tmp_path):
+    calls = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: calls.append(1))
+    try:
+        with Run(xb, tmp_path / "outer"):
+            with Run(xb, tmp_path / "inner"):
+                signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert len(calls) == 3
+    for name in ("outer", "inner"):
+        assert log_of(tmp_path / name).count("in test_sigusr1_dumps_stacks") == 1
+
+
+def test_it_works_off_the_main_thread_and_without_sigusr1(xb, tmp_path, monkeypatch):
+    def job(step):
+        with Run(xb, tmp_path) as run:
+            run.log(step, {"stop": run.should_stop()})
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(job, 1).result()
+    monkeypatch.delattr(signal, "SIGUSR1")
+    job(2)
+    assert [(row["step"], row["stop"]) for row in rows_of(tmp_path)] == [(1, False), (2, False)]

@@ -1,0 +1,133 @@
+"""The run's folder, its code snapshot and metrics.jsonl."""
+
+import json
+import os
+import resource
+import shutil
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from xbackend import XBackendError
+from xbackend._run import snapshot
+from xbackend._run.directory import check_template, create_directory, job_id
+from xbackend._run.metrics_file import MetricsFile
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v1"
+
+
+@pytest.mark.parametrize(
+    ("environ", "expected"),
+    [
+        ({}, "local"),
+        ({"SLURM_JOB_ID": " ", "TORCHELASTIC_RUN_ID": "new-at-each-start"}, "local"),
+        ({"SLURM_JOB_ID": "36", "SLURM_RESTART_COUNT": "2"}, "36"),
+        ({"SLURM_JOB_ID": "38", "SLURM_ARRAY_JOB_ID": "36", "SLURM_ARRAY_TASK_ID": "0"}, "36_0"),
+        ({"PBS_JOBID": "12[3].head/x"}, "12_3_.head_x"),
+        ({"LSB_JOBID": "7", "LSB_JOBINDEX": "2"}, "7_2"),
+    ],
+)
+def test_job_id(environ, expected):
+    assert job_id(environ) == expected
+
+
+def test_a_date_is_always_a_new_folder_and_a_job_never(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLURM_JOB_ID", "5")
+    monkeypatch.setattr(time, "strftime", lambda _: "noon")
+    assert [create_directory("r/{date}").name for _ in range(2)] == ["noon", "noon_2"]
+    assert {create_directory("r/{{x}}{job}") for _ in range(2)} == {tmp_path / "r" / "{x}5"}
+
+
+@pytest.mark.parametrize("template", ["", "r/{data}", "r/{", "r/{}", "{date:%Y}", None, b"r"])
+def test_bad_templates(template):
+    with pytest.raises(XBackendError, match="directory"):
+        check_template(template)
+
+
+def make(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(name)
+
+
+def files_in(root):
+    return {str(path.relative_to(root)) for path in root.rglob("*") if not path.is_dir()}
+
+
+def test_the_snapshot_has_the_source_and_nothing_else(tmp_path):
+    wanted = {"train.py", "conf/a.yaml", "env/cartpole.py", ".gitignore", "runs/notes.md"}
+    make(tmp_path, *wanted, ".env", "conf/.env.local", "prod.env", ".git/HEAD", "m.pt")
+    make(tmp_path, "__pycache__/a.pyc", ".mypy_cache/a", "py311/pyvenv.cfg", "py311/bin/a.py")
+    make(tmp_path, "log/envlog.0", "log/backup_env.0.json", "runs/this/logs/rank-0.log")
+    shutil.copytree(FIXTURE, tmp_path / "runs" / "earlier")
+    (tmp_path / "big.csv").write_bytes(bytes(2 << 20))
+    (tmp_path / "link").symlink_to(".env")
+    (tmp_path / "loop").symlink_to(".")
+    os.mkfifo(tmp_path / "pipe")
+    target = tmp_path / "runs" / "this" / "code"
+    snapshot.copy_source(tmp_path, target, target.parent)
+    assert (target / "link").is_symlink()
+    assert not (target / "link").exists()
+    (target / "loop").unlink()
+    assert files_in(target) == wanted | {"link"}
+    assert (target / "conf/a.yaml").read_text() == "conf/a.yaml"
+
+
+def test_a_data_set_does_not_crowd_out_the_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshot, "_MAX_FILES", 3)
+    make(tmp_path / "src", "z/z/model.py", *(f"data/{index}.png" for index in range(9)))
+    with pytest.warns(RuntimeWarning, match="3 files were copied and 7 were not"):
+        snapshot.copy_source(tmp_path / "src", tmp_path / "copy", tmp_path / "run")
+    assert "z/z/model.py" in files_in(tmp_path / "copy")
+
+
+def start(folder, *rows):
+    with closing(MetricsFile(folder)) as file:
+        for step, values in rows:
+            file.append(step, values)
+    found = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [(row.pop("step"), {k: v for k, v in row.items() if k != "timestamp"}) for row in found]
+
+
+@pytest.mark.parametrize("torn", [b'{"step": 2, "lo', b"\0\0\0\0", b'{"step": 2, "\xc3'])
+def test_a_torn_last_line_is_moved_out(tmp_path, torn):
+    start(tmp_path, (1, {"loss": 1}))
+    with open(tmp_path / "metrics.jsonl", "ab") as file:
+        file.write(torn)
+    assert start(tmp_path, (2, {"loss": 2})) == [(1, {"loss": 1}), (2, {"loss": 2})]
+    assert (tmp_path / "metrics.dropped.txt").read_bytes() == torn + b"\n"
+
+
+@pytest.mark.parametrize("text", [b'{"step": 1}', b'\xef\xbb\xbf{"step": 1}\r\n\r\n'])
+def test_a_whole_line_is_kept_however_it_ends(tmp_path, text):
+    (tmp_path / "metrics.jsonl").write_bytes(text)
+    assert start(tmp_path, (2, {})) == [(1, {}), (2, {})]
+
+
+def test_repeated_steps_replace_the_abandoned_ones(tmp_path):
+    old = [(step, {"loss": "old", "monitor/cpu": 1}) for step in (1, 2, 3, 4)]
+    start(tmp_path, (0, {"size": 1}), *old[:2], (2, {"acc": "old"}), *old[2:], (4, {"acc": "old"}))
+    new = [(0, {"size": 2, "monitor/cpu": 2}), (3, {"loss": "new"}), (4, {"acc": "new"})]
+    assert start(tmp_path, *new) == [*old[:2], (2, {"acc": "old"}), *new]
+    assert len((tmp_path / "metrics.dropped.txt").read_text().splitlines()) == 4
+
+
+def test_within_one_start_nothing_is_dropped(tmp_path):
+    rows = [(step, {"loss": step}) for step in (1, 2, 2, 1)]
+    assert start(tmp_path, *rows) == rows
+
+
+def test_a_write_cut_short_leaves_no_part_of_its_line(tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with closing(MetricsFile(tmp_path)) as file:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, before[1]))
+        try:
+            with pytest.raises(OSError, match="too large"):
+                file.append(1, {"text": "x" * (1 << 20)})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        file.append(2, {})
+    assert start(tmp_path) == [(2, {})]

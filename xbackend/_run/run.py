@@ -1,0 +1,243 @@
+"""`Run`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TypeVar
+
+from xbackend._base.arguments import whole_number
+from xbackend._base.errors import (
+    ExecutionError,
+    InvalidTypeError,
+    InvalidValueError,
+    NotFoundError,
+    StorageError,
+    XBackendError,
+)
+from xbackend._front.backend import Backend
+from xbackend._run.directory import check_template, create_directory
+from xbackend._run.encoding import plain
+from xbackend._run.metrics_file import MONITOR_PREFIX, MetricsFile
+from xbackend._run.record import Record
+from xbackend._run.signals import stacks_on_sigusr1, stop_on_sigterm
+from xbackend._run.snapshot import copy_source
+from xbackend._run.streams import LogFile, copied_streams, uncopied
+from xbackend._run.tensorboard import TensorBoard, writer_class
+from xbackend.monitor import Monitor
+
+_Value = TypeVar("_Value")
+_MONITOR_SECONDS = 1.0
+
+
+class Run:
+    """A job's folder, logs, metrics and signals. A context manager; entering it is collective.
+
+    Rank 0 decides the folder, and an existing one is continued. Inside the block each rank's output
+    is copied to `logs/rank-N.log`, SIGTERM makes `should_stop` true instead of ending the process,
+    and SIGUSR1 writes every thread's stack to the log. Leaving is local, and puts all of it back.
+
+    Args:
+        xb: The backend, after `xb.setup`.
+        directory: The folder. `{date}` in it becomes the time, and so a new folder; `{job}` becomes
+            the scheduler's job id, which a requeue keeps, or `local` without a scheduler.
+        code: A folder or a file of source to keep a copy of.
+        monitor: Add the main rank's `Monitor` figures to what is logged, at most once a second.
+        tensorboard: Also write what is logged to `tensorboard/`.
+    """
+
+    def __init__(
+        self,
+        xb: Backend,
+        directory: str | os.PathLike[str],
+        *,
+        code: str | os.PathLike[str] | None = None,
+        monitor: bool = False,
+        tensorboard: bool = False,
+    ) -> None:
+        if not isinstance(xb, Backend):
+            raise InvalidTypeError(f"Run takes the backend from xbackend.get() first, not {xb!r}.")
+        if code is not None and not isinstance(code, str | os.PathLike):
+            raise InvalidTypeError(f"code must be a path, such as '.', or None, not {code!r}.")
+        for name, switch in (("monitor", monitor), ("tensorboard", tensorboard)):
+            if not isinstance(switch, bool):
+                raise InvalidTypeError(f"{name} must be True or False, not {switch!r}.")
+        self._xb = xb
+        self._template = check_template(directory)
+        self._code = code
+        self._wants_monitor = monitor
+        self._wants_tensorboard = tensorboard
+        self._lock = threading.RLock()
+        self._dir: Path | None = None
+        self._open: ExitStack | None = None
+
+    @property
+    def dir(self) -> Path:
+        """The run's folder: absolute, the same on every rank, and still there after the block."""
+        if self._dir is None:
+            raise _outside("dir")
+        return self._dir
+
+    def __enter__(self) -> Run:
+        if self._open is not None:
+            raise ExecutionError("This Run is open already; enter it once at a time.")
+        self._signalled = self._stopping = False
+        self._outcome = "failed"
+        self._sinks: list[MetricsFile | TensorBoard] = []
+        self._monitor: Monitor | None = None
+        self._monitor_due = 0.0
+        self._alone = self._xb.world_size == 1
+        with ExitStack() as stack:
+            main = self._xb.is_main
+            self._dir = self._together(lambda: self._prepare(stack) if main else None)[0]
+            self._together(lambda: self._attach(stack))
+            self._open = stack.pop_all()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        with self._lock:
+            stack, self._open = self._open, None
+        if stack is None:
+            return
+        with stack:
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                self._outcome = "stopped" if self._stopping else "finished"
+            else:  # Python prints it only later, when the streams are no longer copied.
+                self._log.write("".join(traceback.format_exception(kind, error, trace)))
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        """Append a line to `metrics.jsonl`, and tell the other sinks. Local; only rank 0 writes.
+
+        In a continued run, the first time that a key is logged, the earlier starts' lines with that
+        key at this step or later are moved to `metrics.dropped.txt`.
+
+        Args:
+            step: A whole number from 0 up.
+            values: Anything that `to_json` takes, by name.
+        """
+        if type(step) is not int or step < 0:
+            step = whole_number("step", step)
+        if type(values) is not dict and not isinstance(values, Mapping):
+            raise InvalidTypeError(
+                f"values must be a dict such as {{'loss': 0.5}}, not {values!r}."
+            )
+        with self._lock:
+            if self._open is None:
+                raise _outside("log")
+            if not self._sinks:
+                return
+            row = plain(values, "values")
+            if (own := row.pop("step", step)) != step:
+                raise InvalidValueError(
+                    f"values['step'] is {own!r} at step {step}. Rename the key."
+                )
+            if self._monitor is not None and (now := time.monotonic()) >= self._monitor_due:
+                self._monitor_due = now + _MONITOR_SECONDS
+                for key, mean in self._monitor.read().items():
+                    row.setdefault(MONITOR_PREFIX + key, mean)
+            try:
+                for sink in self._sinks:
+                    sink.append(step, row)
+            except OSError as error:
+                raise StorageError(f"Cannot log step {step} in {self.dir}: {error}.") from error
+            self._xb._hooks.xb_log(directory=self.dir, step=step, values=row)
+
+    def progress(self, iterable: Iterable[_Value], **options: Any) -> Any:
+        """Wrap `iterable` in a tqdm bar that shows only on rank 0, and only on a terminal. Local.
+
+        Args:
+            iterable: What to count.
+            **options: tqdm's own, such as `total`, `initial` and `desc`.
+
+        Returns:
+            A `tqdm` on every rank, so that `set_postfix` and the like need no guard.
+        """
+        from tqdm import tqdm
+
+        options = {"file": uncopied(sys.stderr), "dynamic_ncols": True, **options}
+        is_terminal = getattr(options["file"], "isatty", bool)()
+        if not (self._xb.is_main and is_terminal):
+            options["disable"] = True
+        return tqdm(iterable, **options)
+
+    def should_stop(self) -> bool:
+        """Tell whether any rank has had SIGTERM. Collective.
+
+        Every rank gets the same answer from the same call, and once true it stays true.
+        """
+        if self._open is None:
+            raise _outside("should_stop")
+        if not self._stopping:
+            self._stopping = any(self._gather(self._signalled))
+        return self._stopping
+
+    def _prepare(self, stack: ExitStack) -> Path:
+        """Rank 0's part. What can be refused is refused before the folder is made."""
+        monitor = Monitor(_MONITOR_SECONDS) if self._wants_monitor else None
+        if self._wants_tensorboard:
+            writer_class()
+        source = None if self._code is None else Path(self._code).expanduser().resolve()
+        if source is not None and not source.exists():
+            raise NotFoundError(f"code={self._code!r} does not exist: there is no {source}.")
+        directory = create_directory(self._template)
+        if source == directory:
+            raise InvalidValueError(f"code= is the run's own folder, {source}. Keep them apart.")
+        record, snapshot = Record(directory, self._xb), None
+        if source is not None:
+            snapshot = f"code/start-{record.number}"
+            copy_source(source, directory / snapshot, directory)
+        record.begin(snapshot)
+        stack.callback(lambda: record.end(self._outcome))
+        self._sinks.append(stack.enter_context(closing(MetricsFile(directory))))
+        if self._wants_tensorboard:
+            self._sinks.append(stack.enter_context(closing(TensorBoard(directory))))
+        stack.callback(self._xb._hooks.xb_log_end, directory=directory)
+        self._monitor = None if monitor is None else stack.enter_context(monitor)
+        return directory
+
+    def _attach(self, stack: ExitStack) -> None:
+        """Every rank's part."""
+        rank = self._xb.rank
+        log = self._log = stack.enter_context(closing(LogFile(self.dir / f"logs/rank-{rank}.log")))
+        log.write(f"--- {time.strftime('%Y-%m-%d %H:%M:%S')} rank {rank}, pid {os.getpid()} ---\n")
+        stack.enter_context(copied_streams(log))
+        stack.enter_context(stop_on_sigterm(self._request_stop, log))
+        stack.enter_context(stacks_on_sigusr1(log))
+
+    def _request_stop(self) -> None:
+        self._signalled = True
+
+    def _together(self, work: Callable[[], _Value]) -> list[_Value]:
+        """Return every rank's `work()`. If it fails on one rank, raise on all."""
+        try:
+            result = work()
+        except Exception as error:
+            self._gather((None, f"{type(error).__name__}: {error}"))
+            if isinstance(error, OSError) and not isinstance(error, XBackendError):
+                raise StorageError(f"Cannot open the run {self._template!r}: {error}.") from error
+            raise
+        results = self._gather((result, ""))
+        for rank, (_, failure) in enumerate(results):
+            if failure:
+                raise ExecutionError(f"Rank {rank} could not open the run. {failure}")
+        return [found for found, _ in results]
+
+    def _gather(self, value: _Value) -> list[_Value]:
+        # With one process, a backend needs no dist hooks.
+        return [value] if self._alone else self._xb.dist.gather_objects(value)
+
+
+def _outside(name: str) -> ExecutionError:
+    return ExecutionError(f"Run.{name} needs an open run: use it inside `with Run(...) as run:`.")
