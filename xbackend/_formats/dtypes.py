@@ -49,3 +49,9 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def is_float8(dtype: np.dtype[Any]) -> bool:
     return dtype.name.startswith("float8")
+
+
+def largest(dtype: np.dtype[Any]) -> float:
+    """Return the largest finite value of a floating type."""
+    describe: Any = ml_dtypes.finfo
+    return float(describe(dtype).max)

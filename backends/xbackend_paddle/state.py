@@ -1,0 +1,147 @@
+"""The state hooks on Paddle."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import nn
+
+from xbackend import UnsupportedError, hookimpl
+from xbackend.hookspecs.state import LayerKind, LayerParts, WeightRule
+from xbackend_paddle import state_private
+
+# paddle.compat.nn.Linear is no nn.Linear, and needs no entry: it is in torch's layout already.
+_KINDS: dict[type, LayerKind] = {
+    nn.Linear: "linear",
+    nn.Bilinear: "bilinear",
+    nn.BatchNorm: "batch_norm",
+    state_private.BatchNorm: "batch_norm",
+    state_private.InstanceNorm: "instance_norm",
+    nn.LayerNorm: "layer_norm",
+    nn.PReLU: "prelu",
+    nn.layer.rnn.RNNBase: "rnn",
+    nn.RNNCellBase: "rnn_cell",
+    nn.MultiHeadAttention: "attention",
+    nn.TransformerDecoderLayer: "decoder_layer",
+}
+_BUILT_IN_CELLS = (nn.SimpleRNNCell, nn.LSTMCell, nn.GRUCell)
+
+
+@hookimpl
+def xb_weight_layout() -> Literal["paddle"]:
+    return "paddle"
+
+
+@hookimpl
+def xb_layer_parts(layer: Any) -> LayerParts:
+    tensors = state_private.persistent_tensors(layer)
+    for name, tensor in tensors.items():
+        if not state_private.has_values(tensor):
+            raise UnsupportedError(
+                f"{type(layer).__name__}.{name} has no values yet. Initialise it first, or build "
+                "the model outside paddle.LazyGuard."
+            )
+    kind = next((_KINDS[base] for base in type(layer).__mro__ if base in _KINDS), None)
+    if kind == "attention" and not layer.kdim == layer.vdim == layer.embed_dim:
+        kind = "separate_attention"
+    # A cell that is built with bias_ih_attr=False still gets that bias, as frozen zeros.
+    biases = ("bias_ih", "bias_hh") if isinstance(layer, _BUILT_IN_CELLS) else ()
+    placeholders = frozenset(
+        name
+        for name in biases
+        if name in tensors and tensors[name].stop_gradient and not tensors[name].numpy().any()
+    )
+    shape = state_private.normalized_shape(layer) if kind == "layer_norm" else ()
+    return LayerParts(state_private.children(layer), tensors, kind, shape, placeholders)
+
+
+@hookimpl
+def xb_weight_rules(layer: Any) -> list[WeightRule] | None:
+    imitations = getattr(getattr(paddle, "compat", None), "nn", None)
+    is_attention = isinstance(layer, getattr(imitations, "MultiheadAttention", ()))
+    if is_attention and getattr(layer, "q_proj_bias", None) is not None:
+        # Where its weights are separate, this imitation of torch's layer splits the bias too.
+        return [WeightRule("in_proj_bias", [f"{part}_proj_bias" for part in "qkv"])]
+    return None
+
+
+@hookimpl
+def xb_unshard(model: Any, writable: bool) -> AbstractContextManager[Any] | None:
+    wrappers = [m for m in model.sublayers(include_self=True) if state_private.slices_weights(m)]
+    if not wrappers:
+        return None
+    if writable:
+        raise UnsupportedError(
+            "Paddle cannot load weights into a model that GroupSharded stage 3 has sliced. "
+            "Load them before wrapping it."
+        )
+    return _gathered(wrappers)
+
+
+@contextmanager
+def _gathered(wrappers: list[Any]) -> Iterator[None]:
+    for wrapper in wrappers:
+        wrapper.get_all_parameters()
+    yield
+
+
+@hookimpl
+def xb_tensor_memory(tensor: Any, writable: bool) -> NDArray[Any] | None:
+    plain = tensor.is_dense() and not tensor.is_dist() and tensor.size > 0
+    if not (plain and tensor.place.is_cpu_place() and tensor.is_contiguous()):
+        return None
+    if writable:
+        state_private.note_change(tensor)
+    # numpy() copies, and DLPack cannot hand numpy bfloat16 or fp8.
+    name = str(tensor.dtype).removeprefix("paddle.")
+    dtype = np.dtype(getattr(ml_dtypes, name, name))
+    memory: Any = (ctypes.c_char * (int(tensor.size) * dtype.itemsize)).from_address(
+        tensor.data_ptr()
+    )
+    memory.owner = tensor.detach()  # It keeps the allocation alive for as long as the array.
+    return np.frombuffer(memory, dtype).reshape(tensor.shape)
+
+
+@hookimpl
+def xb_whole_tensor(tensor: Any) -> Any:
+    return paddle.distributed.unshard_dtensor(tensor.detach()) if tensor.is_dist() else None
+
+
+@hookimpl
+def xb_assign(tensor: Any, value: Any) -> None:
+    if tensor.is_dist():
+        tensor.set_value(value)
+    elif tensor.size:
+        # Unlike set_value, this writes into the tensor's own memory, which an RNN's weights share
+        # with cuDNN's flat copy of them.
+        tensor.copy_(value, True)
+        state_private.note_change(tensor)
+
+
+@hookimpl
+def xb_watch(layer: Any, callback: Callable[[Any], None]) -> Callable[[], object]:
+    handle = layer.register_forward_post_hook(lambda layer, inputs, output: callback(output))
+    remove: Callable[[], object] = handle.remove
+    return remove
+
+
+@hookimpl
+@contextmanager
+def xb_inference(model: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(paddle.no_grad())
+        stack.callback(paddle.jit.enable_to_static, state_private.to_static_is_enabled())
+        paddle.jit.enable_to_static(False)
+        for layer in model.sublayers(include_self=True):
+            # The flag is set directly, since Layer.eval() also switches the whole process over.
+            stack.callback(setattr, layer, "training", layer.training)
+            stack.callback(state_private.buffer_restorer(layer))
+            layer.training = False
+        yield

@@ -1,0 +1,160 @@
+"""The state hooks on torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Literal
+
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from xbackend import UnsupportedError, hookimpl
+from xbackend.hookspecs.state import LayerKind, LayerParts
+from xbackend_torch import core, private, state_private
+
+_KINDS: dict[type, LayerKind] = {
+    nn.Linear: "linear",
+    nn.Bilinear: "bilinear",
+    state_private.BatchNorm: "batch_norm",
+    state_private.InstanceNorm: "instance_norm",
+    nn.LayerNorm: "layer_norm",
+    nn.PReLU: "prelu",
+    nn.RNNBase: "rnn",
+    nn.RNNCellBase: "rnn_cell",
+    nn.MultiheadAttention: "attention",
+    nn.TransformerDecoderLayer: "decoder_layer",
+}
+_FSDP = "torch.distributed.fsdp"
+_DTENSOR = "torch.distributed.tensor"
+
+
+@hookimpl
+def xb_weight_layout() -> Literal["torch"]:
+    return "torch"
+
+
+@hookimpl
+def xb_layer_parts(layer: Any) -> LayerParts:
+    if isinstance(layer, torch.jit.ScriptModule):
+        raise UnsupportedError(
+            "A TorchScript module has lost the types of its layers. Use the model that it was "
+            "made from."
+        )
+    if any(base.__module__.startswith("torch.ao.nn.quantized") for base in type(layer).__mro__):
+        raise UnsupportedError(
+            f"A quantized {type(layer).__name__} keeps packed weights that only torch can read. "
+            "Use the model from before it was converted."
+        )
+    tensors = state_private.persistent_tensors(layer)
+    for name, tensor in tensors.items():
+        if problem := _problem_with(tensor):
+            raise UnsupportedError(f"{type(layer).__name__}.{name} {problem}")
+    kind = next((_KINDS[base] for base in type(layer).__mro__ if base in _KINDS), None)
+    if kind == "attention" and not layer.kdim == layer.vdim == layer.embed_dim:
+        kind = "separate_attention"
+    return LayerParts(
+        state_private.children(layer),
+        tensors,
+        kind,
+        tuple(layer.normalized_shape) if kind == "layer_norm" else (),
+        has_extra_state=type(layer).get_extra_state is not nn.Module.get_extra_state,
+    )
+
+
+def _problem_with(tensor: Any) -> str | None:
+    if nn.parameter.is_lazy(tensor):
+        return "has no shape yet. Run the model once first."
+    if tensor.is_meta:
+        return "is on the meta device, which holds no values. Call model.to_empty(device=...)."
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        return "is sparse or quantized. Make it dense, or register it with persistent=False."
+    return None
+
+
+def _is_spread(tensor: Any) -> bool:
+    return private.is_loaded_subclass(type(tensor), _DTENSOR, "DTensor")
+
+
+def _layers_of_class(model: Any, name: str) -> list[Any]:
+    return [m for m in model.modules() if private.is_loaded_subclass(type(m), _FSDP, name)]
+
+
+@hookimpl
+def xb_unshard(model: Any, writable: bool) -> AbstractContextManager[Any] | None:
+    if wrappers := _layers_of_class(model, "FullyShardedDataParallel"):
+        summoned: AbstractContextManager[Any] = type(wrappers[0]).summon_full_params(
+            model, writeback=writable
+        )
+        return summoned
+    in_place = _layers_of_class(model, "FSDPModule")
+    if in_place or any(map(_is_spread, model.parameters())):
+        return _resharded(in_place)
+    if any(hasattr(m, "_flat_param") for m in model.modules()):
+        raise UnsupportedError(
+            "This module is the inside of an FSDP wrapper, and holds only this rank's shard. "
+            "Pass the wrapper, on every rank."
+        )
+    return None
+
+
+@contextmanager
+def _resharded(layers: list[Any]) -> Iterator[None]:
+    # After a forward pass, FSDP2 shows a gathered copy of some weights, and later throws it away.
+    for layer in layers:
+        layer.reshard()
+    yield
+
+
+@hookimpl
+def xb_whole_tensor(tensor: Any) -> Any:
+    return tensor.detach().full_tensor() if _is_spread(tensor) else None
+
+
+@hookimpl
+def xb_tensor_memory(tensor: Any, writable: bool) -> NDArray[Any] | None:
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    if not (plain and tensor.is_cpu and tensor.is_contiguous()):
+        return None
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    if writable and not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+    return core.xb_to_numpy([tensor])[0]
+
+
+@hookimpl
+def xb_assign(tensor: Any, value: Any) -> None:
+    if _is_spread(tensor):
+        distribute = sys.modules[_DTENSOR].distribute_tensor
+        value = distribute(value, tensor.device_mesh, tensor.placements)
+    with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+        tensor.copy_(value)
+
+
+@hookimpl
+def xb_watch(layer: Any, callback: Callable[[Any], None]) -> Callable[[], object]:
+    handle = layer.register_forward_hook(lambda layer, inputs, output: callback(output))
+    remove: Callable[[], object] = handle.remove
+    return remove
+
+
+@hookimpl
+@contextmanager
+def xb_inference(model: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # The fused path of the Transformer layers calls none of their children.
+        attention = torch.backends.mha
+        stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+        attention.set_fastpath_enabled(False)
+        for layer in model.modules():
+            # The flag is set directly, since a layer's own train() may do more, such as merge LoRA.
+            stack.callback(setattr, layer, "training", layer.training)
+            stack.callback(state_private.buffer_restorer(layer))
+            layer.training = False
+        yield

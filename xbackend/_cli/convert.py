@@ -1,0 +1,139 @@
+"""Convert a weight file to portable .safetensors or to Paddle's .pdparams."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from xbackend._base.arguments import did_you_mean
+from xbackend._base.errors import (
+    ExecutionError,
+    InvalidTypeError,
+    InvalidValueError,
+    UnavailableError,
+)
+from xbackend._formats.opening import as_path
+from xbackend._formats.writing import write_atomically
+from xbackend._weights.live import backend_of, model_backend
+from xbackend._weights.loading import refuse_contradiction
+from xbackend._weights.matching import match
+from xbackend._weights.planning import open_plan
+from xbackend._weights.plans import LAYOUTS
+from xbackend._weights.saving import encode, layout_for
+from xbackend._weights.sources import from_path
+
+PROGRESS_FROM_BYTES = 32 << 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help="any weight file, or a checkpoint's folder")
+    parser.add_argument("target", metavar="DST", help="a .safetensors or .pdparams file to write")
+    parser.add_argument(
+        "--model",
+        required=True,
+        metavar="MODULE:FACTORY",
+        help="builds the model, in either framework, whose layers decide the mapping",
+    )
+    parser.add_argument("--layout", choices=LAYOUTS, help="the layout of SRC, if it has no mark")
+    parser.add_argument("--key", help="which weights to take, if SRC has several sets")
+    parser.add_argument(
+        "--rename",
+        nargs=2,
+        action="append",
+        metavar=("PATTERN", "REPLACEMENT"),
+        help="replace a regular expression in the keys of SRC; may be repeated",
+    )
+    parser.add_argument(
+        "--no-strict",
+        dest="strict",
+        action="store_false",
+        help="write the weights that fit and list the rest, instead of failing",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    origin, target = as_path(args.source), as_path(args.target)
+    layout = layout_for(target)
+    if target.exists() and origin.exists() and target.samefile(origin):
+        raise InvalidValueError(f"{target} is the source itself. Write to another file.")
+    source = from_path(origin, args.key)
+    refuse_contradiction(source, args.layout)
+    model = _build(args.model)
+    # The model only lends its plan. Values go from file to file, and so keep their dtypes.
+    with open_plan(backend_of(model), model) as plan:
+        rename = dict(args.rename) if args.rename else None
+        found = match(plan, source, layout=args.layout, rename=rename, strict=args.strict)
+        if not found.values:
+            raise InvalidValueError(f"No weight in {origin} fits the model.\n{found.report}")
+        arrays = plan.laid_out(found.values, layout)
+    size = sum(array.nbytes for array in arrays.values())
+    write_atomically(target, _with_progress(encode(arrays, layout), size, target.name))
+    if not found.report.ok:
+        print(found.report, file=sys.stderr)
+    print(f"Wrote {len(arrays)} tensors in {layout} layout to {target}.")
+    return 0
+
+
+def _with_progress(
+    pieces: Iterable[bytes | memoryview], size: int, label: str
+) -> Iterator[bytes | memoryview]:
+    with tqdm(
+        desc=label,
+        total=size,
+        unit="B",
+        unit_scale=True,
+        mininterval=0.2 if sys.stderr.isatty() else 5,
+        disable=size < PROGRESS_FROM_BYTES,
+    ) as bar:
+        for piece in pieces:
+            yield piece
+            if isinstance(piece, memoryview):  # The rest is the format's own bytes.
+                bar.update(len(piece))
+
+
+def _build(spec: str) -> Any:
+    module_name, _, path = spec.rpartition(":")
+    if not module_name or not path:
+        raise InvalidValueError(
+            f"--model must be MODULE:FACTORY, such as paddle.vision.models:resnet18, not {spec!r}."
+        )
+    folder = os.getcwd()  # A console script does not look there by itself.
+    if module_name.endswith(".py"):
+        folder, module_name = str(Path(module_name).resolve().parent), Path(module_name).stem
+    sys.path.insert(0, folder)
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise UnavailableError(
+            f"--model: cannot import {module_name}: {type(error).__name__}: {error}"
+        ) from error
+    try:
+        factory = functools.reduce(getattr, path.split("."), module)
+    except AttributeError:
+        raise InvalidValueError(
+            f"--model: {module_name} has no {path!r}.{did_you_mean(path, dir(module))}"
+        ) from None
+    return _call(factory, spec)
+
+
+def _call(factory: Any, spec: str) -> Any:
+    if model_backend(factory) is not None:
+        return factory
+    try:
+        model = factory()
+    except Exception as error:
+        raise ExecutionError(
+            f"--model: {spec}() failed with {type(error).__name__}: {error}. It must build the "
+            "model with no arguments."
+        ) from error
+    if model_backend(model) is None:
+        raise InvalidTypeError(f"--model: {spec}() returned a {type(model).__name__}, not a model.")
+    return model

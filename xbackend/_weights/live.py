@@ -1,0 +1,110 @@
+"""Live models and tensors, seen as layers and lazy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xbackend._base.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from xbackend._formats import dtypes
+from xbackend._formats.copying import Array
+from xbackend._formats.lazy import HeldArray, LazyArray
+from xbackend._front import registry
+from xbackend._front.backend import Backend, backend_named
+from xbackend.hookspecs.state import LayerParts
+
+
+def model_backend(model: object) -> Backend | None:
+    """Return the backend that has `model` as a model, if any."""
+    name = registry.maker_of(type(model))
+    if name is None:
+        return None
+    xb = backend_named(name)
+    if isinstance(model, xb._loaded.tensor_types):
+        return None
+    xb._require("state")
+    return xb if isinstance(model, xb._loaded.model_types) else None
+
+
+def backend_of(model: object) -> Backend:
+    """Return the backend of an argument that must be a model."""
+    xb = model_backend(model)
+    if xb is None:
+        raise InvalidTypeError(
+            "model must be a model, such as a torch.nn.Module or a paddle.nn.Layer, not a "
+            f"{type(model).__name__}. It is the first argument."
+        )
+    return xb
+
+
+@dataclass(eq=False)
+class Node:
+    """A layer at one place in a model, with the wrappers around it and its children removed."""
+
+    layer: Any
+    parts: LayerParts
+    children: dict[str, Node]
+
+    def locate(self, path: str) -> tuple[Node, str] | None:
+        """Return the layer that holds the tensor at a dotted path, and its name there."""
+        if path in self.parts.tensors:
+            return self, path
+        head, _, rest = path.partition(".")
+        return self.children[head].locate(rest) if head in self.children else None
+
+    def walk(self) -> Iterator[Node]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+
+def layer_tree(xb: Backend, model: Any, path: str = "model", above: tuple[int, ...] = ()) -> Node:
+    """Describe `model` and everything in it."""
+    layer = xb.unwrap(model)
+    if id(layer) in above:
+        raise InvalidValueError(f"{path} is a layer that contains itself. Break the cycle.")
+    try:
+        parts = xb._hooks.xb_layer_parts(layer=layer)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{path}: {error}") from None
+    children = {
+        name: layer_tree(xb, child, f"{path}.{name}", (*above, id(layer)))
+        for name, child in parts.children.items()
+    }
+    return Node(layer, parts, children)
+
+
+def lazy_tensors(xb: Backend, tensors: list[Any]) -> list[LazyArray]:
+    """Show tensors as lazy arrays. Reading one that is spread over ranks is collective."""
+
+    def lazy(tensor: Any, shape: tuple[int, ...], dtype: str) -> LazyArray:
+        if dtype not in dtypes.BY_NAME:
+            raise UnsupportedError(f"A tensor is {dtype}, which numpy cannot hold. Cast it first.")
+        return HeldArray(lambda: _values(xb, tensor), shape, dtypes.BY_NAME[dtype])
+
+    infos = xb._hooks.xb_tensor_info(tensors=tensors)
+    return [lazy(t, info.shape, info.dtype) for t, info in zip(tensors, infos, strict=True)]
+
+
+def _values(xb: Backend, tensor: Any) -> Array:
+    hooks = xb._hooks
+    memory = hooks.xb_tensor_memory(tensor=tensor, writable=False)
+    if memory is not None:
+        return memory
+    whole = hooks.xb_whole_tensor(tensor=tensor)
+    return hooks.xb_to_numpy(tensors=[tensor if whole is None else whole])[0]
+
+
+def fill_tensor(xb: Backend, tensor: Any, values: LazyArray) -> None:
+    """Put `values`, of the tensor's shape, into it. A CPU tensor is filled where it lies."""
+    hooks = xb._hooks
+    memory = hooks.xb_tensor_memory(tensor=tensor, writable=True)
+    if memory is not None:
+        values.read_into(memory)
+        return
+    staged = np.empty(values.shape, lazy_tensors(xb, [tensor])[0].dtype)
+    values.read_into(staged)
+    hooks.xb_assign(tensor=tensor, value=hooks.xb_from_numpy(arrays=[staged])[0])

@@ -1,0 +1,163 @@
+"""Where weights come from: a file, a checkpoint, a mapping or a live model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xbackend._base.errors import InvalidTypeError, InvalidValueError
+from xbackend._formats import dtypes, safetensors_files
+from xbackend._formats.contents import Contents, choose
+from xbackend._formats.copying import Array
+from xbackend._formats.lazy import HeldArray, LazyArray
+from xbackend._formats.opening import as_path, open_file, open_shards
+from xbackend._front import registry
+from xbackend._front.backend import Backend, backend_named
+from xbackend._store import is_checkpoint, model_files
+from xbackend._weights.live import lazy_tensors, model_backend
+from xbackend._weights.planning import open_plan
+
+
+@dataclass
+class Source:
+    """Named arrays, as their source has them.
+
+    Attributes:
+        label: What to call the source in a message.
+        arrays: The arrays.
+        layout: The layout that the source's container points to, if any.
+        is_certain: Whether xbackend itself put the arrays in that layout.
+        addresses: For each array in memory, where it starts; None if that is not on the CPU.
+    """
+
+    label: str
+    arrays: dict[str, LazyArray]
+    layout: str | None = None
+    is_certain: bool = False
+    addresses: dict[str, int | None] = field(default_factory=dict)
+
+
+class StoredWeights(Mapping[str, Array]):
+    """The tensors of a file. Each look-up reads one from the disk, into a new array."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __getitem__(self, name: str) -> Array:
+        array = self._source.arrays[name]
+        array.verify()
+        return array.read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._source.arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._source.arrays)
+
+    def __len__(self) -> int:
+        return len(self._source.arrays)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors in {self._source.label}>"
+
+
+def read_weights(path: str | os.PathLike[str], *, key: str | None = None) -> Mapping[str, Array]:
+    """Open a weight file with no framework, and without running any code from it. Local.
+
+    Names and layout are as stored. bfloat16 and fp8 come as `ml_dtypes` types. A tensor is read
+    when it is looked up, so `dict(read_weights(path))` reads them all.
+
+    Args:
+        path: A safetensors, torch or Paddle file, an index of shards, a folder with one of those,
+            or the folder of one checkpoint. The content decides the format, not the suffix.
+        key: Which weights to take from a file that has several sets, such as `"ema"`.
+
+    Raises:
+        ValueError: The file is damaged, is no weight file, needs code to be read, or is ambiguous.
+        OSError: It is missing or unreadable.
+    """
+    return StoredWeights(from_path(as_path(path), key))
+
+
+def open_source(source: object, key: str | None) -> Source:
+    """Open whatever `load_weights` accepts."""
+    if isinstance(source, str | os.PathLike):
+        return from_path(as_path(source), key)
+    if isinstance(source, StoredWeights):
+        stored = source._source
+        arrays = choose(stored.arrays, key, stored.label)
+        return Source(stored.label, arrays, stored.layout, stored.is_certain)
+    if (xb := model_backend(source)) is not None:
+        return _from_model(xb, source, key)
+    if isinstance(source, Mapping):
+        return _from_mapping(source, key)
+    raise InvalidTypeError(
+        f"source must be a path, a mapping of names to tensors or arrays, or a model, not a "
+        f"{type(source).__name__}."
+    )
+
+
+def from_path(path: Path, key: str | None) -> Source:
+    if is_checkpoint(path):
+        contents = open_shards(model_files(path, key))
+        return Source(str(path), choose(contents.root, None, str(path)), "torch", is_certain=True)
+    return from_contents(open_file(path), key, str(path))
+
+
+def from_contents(contents: Contents, key: str | None, label: str) -> Source:
+    is_ours = safetensors_files.VERSION_KEY in contents.metadata
+    return Source(label, choose(contents.root, key, label), contents.layout, is_ours)
+
+
+def _from_model(xb: Backend, model: object, key: str | None) -> Source:
+    label = f"the {xb.name} model {type(xb.unwrap(model)).__name__}"
+    with open_plan(xb, model) as plan:
+        arrays = {n: v for n, v in plan.values().items() if not plan.weights[n].is_placeholder}
+        if plan.is_sharded:
+            arrays = {name: HeldArray.of(array.read()) for name, array in arrays.items()}
+        chosen = choose(arrays, key, label)
+        names = {id(array): name for name, array in arrays.items()}
+        addresses = {
+            name: _address(xb, plan.weights[names[id(array)]].tensors[0])
+            for name, array in chosen.items()
+            if not plan.is_sharded
+        }
+    return Source(label, chosen, "torch", is_certain=True, addresses=addresses)
+
+
+def _is_array(value: object) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.name in dtypes.BY_NAME
+    return registry.tensor_owner(type(value)) is not None
+
+
+def _from_mapping(mapping: Mapping[Any, Any], key: str | None) -> Source:
+    source = Source("the mapping", {})
+    layouts: set[str | None] = set()
+    for name, value in choose(mapping, key, source.label, _is_array).items():
+        owner = registry.tensor_owner(type(value))
+        if owner is None:
+            array = np.asarray(value)
+            source.arrays[name] = HeldArray.of(array)
+            source.addresses[name] = array.ctypes.data
+            layouts.add(None)
+            continue
+        xb = backend_named(owner.name)
+        xb._require("state")
+        if xb._hooks.xb_tensor_info(tensors=[value])[0].device == "meta":
+            raise InvalidValueError(f"{name!r} is on the meta device, and so has no values.")
+        (source.arrays[name],) = lazy_tensors(xb, [value])
+        source.addresses[name] = _address(xb, value)
+        layouts.add(xb._hooks.xb_weight_layout())
+    source.layout = layouts.pop() if len(layouts) == 1 else None
+    return source
+
+
+def _address(xb: Backend, tensor: Any) -> int | None:
+    memory = xb._hooks.xb_tensor_memory(tensor=tensor, writable=False)
+    return None if memory is None else int(memory.ctypes.data)
