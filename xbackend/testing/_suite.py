@@ -1,0 +1,28 @@
+"""Assembling the contract suite for one harness."""
+
+from __future__ import annotations
+
+import importlib
+
+from xbackend._front.plugins import GROUPS
+from xbackend._front.selection import get
+from xbackend.testing._harness import Harness
+
+
+def contract_suite(harness: Harness) -> dict[str, type]:
+    """Return a pytest class for each hook group that the harness's backend implements. Local.
+
+    In a test module, write `globals().update(contract_suite(MyHarness()))`. It needs pytest, and
+    raises if the backend does not load.
+    """
+    import pytest
+
+    xb = get(harness.backend)
+    pytest.register_assert_rewrite(f"{__package__}._contract")
+    classes = {}
+    for group in GROUPS:
+        if group in xb.capabilities:
+            module = importlib.import_module(f"{__package__}._contract.{group}")
+            contract, name = getattr(module, f"{group.title()}Contract"), f"Test{group.title()}"
+            classes[name] = type(name, (contract,), {"harness": harness, "xb": xb})
+    return classes
