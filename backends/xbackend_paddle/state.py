@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal
 
-import ml_dtypes
-import numpy as np
 import paddle
-from numpy.typing import NDArray
 from paddle import nn
 
 from xbackend import UnsupportedError, hookimpl
@@ -75,38 +71,26 @@ def xb_weight_rules(layer: Any) -> list[WeightRule] | None:
 @hookimpl
 def xb_unshard(model: Any, writable: bool) -> AbstractContextManager[Any] | None:
     wrappers = [m for m in model.sublayers(include_self=True) if state_private.slices_weights(m)]
-    if not wrappers:
-        return None
-    if writable:
-        raise UnsupportedError(
-            "Paddle cannot load weights into a model that GroupSharded stage 3 has sliced. "
-            "Load them before wrapping it."
-        )
-    return _gathered(wrappers)
+    return _gathered(wrappers, writable) if wrappers else None
 
 
 @contextmanager
-def _gathered(wrappers: list[Any]) -> Iterator[None]:
-    for wrapper in wrappers:
-        wrapper.get_all_parameters()
-    yield
+def _gathered(wrappers: list[Any], writable: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        for wrapper in wrappers:
+            for parameter in wrapper.parameters():
+                stack.enter_context(state_private.unsliced(wrapper, parameter, writable))
+        yield
 
 
 @hookimpl
-def xb_tensor_memory(tensor: Any, writable: bool) -> NDArray[Any] | None:
-    plain = tensor.is_dense() and not tensor.is_dist() and tensor.size > 0
+def xb_tensor_address(tensor: Any, writable: bool) -> int | None:
+    plain = tensor.is_dense() and not tensor.is_dist() and state_private.has_values(tensor)
     if not (plain and tensor.place.is_cpu_place() and tensor.is_contiguous()):
         return None
     if writable:
         state_private.note_change(tensor)
-    # numpy() copies, and DLPack cannot hand numpy bfloat16 or fp8.
-    name = str(tensor.dtype).removeprefix("paddle.")
-    dtype = np.dtype(getattr(ml_dtypes, name, name))
-    memory: Any = (ctypes.c_char * (int(tensor.size) * dtype.itemsize)).from_address(
-        tensor.data_ptr()
-    )
-    memory.owner = tensor.detach()  # It keeps the allocation alive for as long as the array.
-    return np.frombuffer(memory, dtype).reshape(tensor.shape)
+    return int(tensor.data_ptr())
 
 
 @hookimpl

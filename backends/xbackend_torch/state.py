@@ -8,12 +8,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
 from xbackend import UnsupportedError, hookimpl
 from xbackend.hookspecs.state import LayerKind, LayerParts
-from xbackend_torch import core, private, state_private
+from xbackend_torch import private, state_private
 
 _KINDS: dict[type, LayerKind] = {
     nn.Linear: "linear",
@@ -84,20 +83,20 @@ def _layers_of_class(model: Any, name: str) -> list[Any]:
 
 @hookimpl
 def xb_unshard(model: Any, writable: bool) -> AbstractContextManager[Any] | None:
-    if wrappers := _layers_of_class(model, "FullyShardedDataParallel"):
-        summoned: AbstractContextManager[Any] = type(wrappers[0]).summon_full_params(
-            model, writeback=writable
-        )
-        return summoned
     in_place = _layers_of_class(model, "FSDPModule")
     if in_place or any(map(_is_spread, model.parameters())):
         return _resharded(in_place)
-    if any(hasattr(m, "_flat_param") for m in model.modules()):
+    wrappers = _layers_of_class(model, "FullyShardedDataParallel")
+    wrapped = {layer for wrapper in wrappers for layer in wrapper.modules()}
+    if any(state_private.is_under_fsdp(m) for m in model.modules() if m not in wrapped):
         raise UnsupportedError(
-            "This module is the inside of an FSDP wrapper, and holds only this rank's shard. "
+            "This module is a part of an FSDP model, and holds only this rank's shard. "
             "Pass the wrapper, on every rank."
         )
-    return None
+    if not wrappers:
+        return None
+    summon: Callable[..., AbstractContextManager[Any]] = type(wrappers[0]).summon_full_params
+    return summon(model, writeback=writable)
 
 
 @contextmanager
@@ -114,15 +113,15 @@ def xb_whole_tensor(tensor: Any) -> Any:
 
 
 @hookimpl
-def xb_tensor_memory(tensor: Any, writable: bool) -> NDArray[Any] | None:
+def xb_tensor_address(tensor: Any, writable: bool) -> int | None:
     plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
     if not (plain and tensor.is_cpu and tensor.is_contiguous()):
         return None
-    if tensor.is_conj() or tensor.is_neg():
+    if tensor.is_conj() or tensor.is_neg() or not tensor.untyped_storage().nbytes():
         return None
     if writable and not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
-    return core.xb_to_numpy([tensor])[0]
+    return int(tensor.data_ptr())
 
 
 @hookimpl

@@ -25,6 +25,11 @@ def persistent_tensors(layer: Any) -> dict[str, Any]:
     }
 
 
+def is_under_fsdp(layer: Any) -> bool:
+    """Tell whether FSDP has taken over a layer's parameters."""
+    return bool(vars(layer).get("_is_fsdp_managed_module"))
+
+
 def buffer_restorer(layer: Any) -> Callable[[], None]:
     """Return a function that undoes any later change to a layer's own buffers."""
     buffers = dict(layer._buffers)

@@ -89,22 +89,55 @@ def lazy_tensors(xb: Backend, tensors: list[Any]) -> list[LazyArray]:
     return [lazy(t, info.shape, info.dtype) for t, info in zip(tensors, infos, strict=True)]
 
 
+def memory_of(xb: Backend, tensor: Any, *, writable: bool = False) -> Array | None:
+    """Return an array over a plain CPU tensor's own memory, or None for any other tensor.
+
+    The frameworks' own ways will not do: Paddle's `numpy()` copies, torch's pins the storage so
+    that FSDP can no longer free it, and DLPack cannot hand numpy bfloat16 or fp8.
+    """
+    address = xb._hooks.xb_tensor_address(tensor=tensor, writable=writable)
+    if not address:
+        return None
+    (lazy,) = lazy_tensors(xb, [tensor])
+    if not lazy.nbytes:
+        return None
+    return (
+        np.asarray(_Bytes(tensor, address, lazy.nbytes, writable))
+        .view(lazy.dtype)
+        .reshape(lazy.shape)
+    )
+
+
+class _Bytes:
+    """Memory as numpy takes it. It keeps its tensor alive for as long as any array over it."""
+
+    def __init__(self, tensor: Any, address: int, size: int, writable: bool) -> None:
+        self._tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (address, not writable),
+        }
+
+
 def _values(xb: Backend, tensor: Any) -> Array:
-    hooks = xb._hooks
-    memory = hooks.xb_tensor_memory(tensor=tensor, writable=False)
+    memory = memory_of(xb, tensor)
     if memory is not None:
         return memory
-    whole = hooks.xb_whole_tensor(tensor=tensor)
-    return hooks.xb_to_numpy(tensors=[tensor if whole is None else whole])[0]
+    whole = xb._hooks.xb_whole_tensor(tensor=tensor)
+    return xb._hooks.xb_to_numpy(tensors=[tensor if whole is None else whole])[0]
 
 
 def fill_tensor(xb: Backend, tensor: Any, values: LazyArray) -> None:
     """Put `values`, of the tensor's shape, into it. A CPU tensor is filled where it lies."""
     hooks = xb._hooks
-    memory = hooks.xb_tensor_memory(tensor=tensor, writable=True)
+    (target,) = lazy_tensors(xb, [tensor])
+    assert values.shape == target.shape, (values.shape, target.shape)
+    memory = memory_of(xb, tensor, writable=True)
     if memory is not None:
         values.read_into(memory)
         return
-    staged = np.empty(values.shape, lazy_tensors(xb, [tensor])[0].dtype)
+    staged = np.empty(target.shape, target.dtype)
     values.read_into(staged)
     hooks.xb_assign(tensor=tensor, value=hooks.xb_from_numpy(arrays=[staged])[0])

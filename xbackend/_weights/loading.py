@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 from xbackend._base.arguments import one_of
 from xbackend._base.errors import ExecutionError, InvalidTypeError, InvalidValueError
 from xbackend._formats.lazy import HeldArray, LazyArray
-from xbackend._weights.live import backend_of, fill_tensor, model_backend
+from xbackend._weights.live import backend_of, fill_tensor, memory_of, model_backend
 from xbackend._weights.matching import Match, match
 from xbackend._weights.naming import Rename
 from xbackend._weights.planning import open_plan
@@ -114,7 +114,7 @@ def _apart(source: Source, plan: Plan) -> Source:
     if not source.addresses:
         return source
     tensors = [tensor for weight in plan.weights.values() for tensor in weight.tensors]
-    memories = [plan.xb._hooks.xb_tensor_memory(tensor=t, writable=False) for t in tensors]
+    memories = [memory_of(plan.xb, tensor) for tensor in tensors]
     spans = sorted((m.ctypes.data, m.ctypes.data + m.nbytes) for m in memories if m is not None)
 
     def is_shared(address: int | None) -> bool:

@@ -159,5 +159,4 @@ def _from_mapping(mapping: Mapping[Any, Any], key: str | None) -> Source:
 
 
 def _address(xb: Backend, tensor: Any) -> int | None:
-    memory = xb._hooks.xb_tensor_memory(tensor=tensor, writable=False)
-    return None if memory is None else int(memory.ctypes.data)
+    return xb._hooks.xb_tensor_address(tensor=tensor, writable=False)

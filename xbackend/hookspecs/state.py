@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from xbackend.hookspecs._markers import optional, required
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 __all__ = ["LayerKind", "LayerParts", "StateHooks", "WeightRule"]
 
@@ -105,10 +102,10 @@ class StateHooks(Protocol):
         """Gather a tensor that is spread over ranks, on every rank. Return None for any other."""
 
     @optional
-    def xb_tensor_memory(self, tensor: Any, writable: bool) -> NDArray[Any] | None:
-        """Return the very memory of a whole, C-contiguous CPU tensor; None for any other.
+    def xb_tensor_address(self, tensor: Any, writable: bool) -> int | None:
+        """Return where the values of a whole, C-contiguous CPU tensor start; None for any other.
 
-        If `writable`, the caller is about to change it, which autograd may need to know.
+        They are then read or, if `writable`, overwritten in place, which autograd may need to know.
         """
 
     @required

@@ -1,0 +1,81 @@
+"""What only one framework has: its sharding, its compilers, its fused and cached paths."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+import torch
+
+import xbackend
+
+
+class GroupShardedStage3(paddle.nn.Layer):
+    """Rank 1 of 2 as Paddle's wrapper of this name leaves it. The real one needs GPUs."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([1, 3])
+        self.weight.fw_storage = paddle.to_tensor([3.0, 0.0])  # The last value is padding.
+        self.weight.status = "part"
+        self.weight._clear_data()
+        self._group, self._rank = None, 1
+        self._param2buffer = {self.weight.name: [(0, 2), (2, 4)]}
+        masters = {self.weight.fw_storage.name: paddle.zeros([2])}
+        self._optim = SimpleNamespace(_master_weights=masters)
+
+
+def test_paddles_sliced_weights_are_gathered_and_sliced_again(tmp_path, monkeypatch):
+    def all_gather(slices, own, group):
+        slices += [paddle.to_tensor([1.0, 2.0]), own]
+
+    monkeypatch.setattr(paddle.distributed, "all_gather", all_gather)
+    model = GroupShardedStage3()
+    xbackend.save_weights(model, tmp_path / "w.safetensors")
+    assert xbackend.read_weights(tmp_path / "w.safetensors")["weight"].tolist() == [[1, 2, 3]]
+    xbackend.load_weights(model, {"weight": np.array([[4.0, 5.0, 6.0]])})
+    (master,) = model._optim._master_weights.values()
+    assert model.weight.fw_storage.tolist() == master.tolist() == [6, 0]
+    assert not model.weight._is_initialized()
+
+
+def test_a_paddle_rnn_off_the_cpu_keeps_its_flat_weights(monkeypatch):
+    monkeypatch.setattr(xbackend.get("paddle")._hooks, "xb_tensor_address", lambda **_: None)
+    original, ported = torch.nn.GRU(3, 4), paddle.nn.GRU(3, 4)
+    addresses = [parameter.data_ptr() for parameter in ported.parameters()]
+    xbackend.load_weights(ported, original)
+    assert [parameter.data_ptr() for parameter in ported.parameters()] == addresses
+    assert ported.weight_hh_l0.tolist() == original.weight_hh_l0.tolist()
+
+
+def test_loading_under_a_pending_backward_pass_is_noticed():
+    model = torch.nn.Linear(2, 2)
+    loss = model(torch.ones(1, 2, requires_grad=True)).sum()
+    xbackend.load_weights(model, torch.nn.Linear(2, 2))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_static_paddle_model_is_traced_eagerly():
+    model = paddle.jit.to_static(paddle.nn.Sequential(paddle.nn.Linear(2, 2), paddle.nn.ReLU()))
+    assert list(xbackend.trace(model, np.ones((1, 2), "float32"))) == ["0", "1", "(model)"]
+    assert paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static
+
+
+def test_torchs_fused_encoder_is_traced_layer_by_layer():
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    model, mask = torch.nn.TransformerEncoder(layer, 1), np.array([[False, False, True]])
+    recorded = xbackend.trace(model, np.ones((1, 3, 4), "float32"), src_key_padding_mask=mask)
+    assert recorded["layers.0.linear1"]["0"].shape == (1, 3, 4)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_wrong_port_is_traced_to_its_layer():
+    nn = torch.nn
+    original = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4, eps=0.1), nn.Linear(4, 2))
+    nn = paddle.nn
+    ported = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 2))
+    xbackend.load_weights(ported, original)
+    batch = torch.arange(8.0).reshape(2, 4)
+    result = xbackend.compare(xbackend.trace(original, batch), xbackend.trace(ported, batch))
+    assert result.first_mismatch == "1"
