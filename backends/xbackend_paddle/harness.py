@@ -13,6 +13,18 @@ from paddle import nn
 from xbackend.testing import Harness
 
 
+class _Counting(nn.Layer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.matrix = self.create_parameter([2, 2], default_initializer=nn.initializer.Constant(0))
+        self.register_buffer("calls", paddle.zeros([1], "int64"))
+
+    def forward(self, x: Any) -> Any:
+        self.calls.add_(paddle.ones([1], "int64"))
+        paddle.rand([1])
+        return x
+
+
 class PaddleHarness(Harness):
     """Native Paddle objects."""
 
@@ -58,6 +70,9 @@ class PaddleHarness(Harness):
 
     def sequential(self, *layers: Any) -> Any:
         return nn.Sequential(*layers)
+
+    def counting_layer(self) -> Any:
+        return _Counting()
 
     def grouped_sgd(self, first: Any, second: Any, lr: float, ratio: float) -> Any:
         scaled = {"params": second.parameters(), "learning_rate": ratio}

@@ -12,6 +12,18 @@ from torch import nn
 from xbackend.testing import Harness
 
 
+class _Counting(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.matrix = nn.Parameter(torch.zeros(2, 2))
+        self.register_buffer("calls", torch.zeros(1, dtype=torch.int64))
+
+    def forward(self, x: Any) -> Any:
+        self.calls.add_(1)
+        torch.rand(1)
+        return x
+
+
 class TorchHarness(Harness):
     """Native torch objects."""
 
@@ -58,6 +70,9 @@ class TorchHarness(Harness):
 
     def sequential(self, *layers: Any) -> Any:
         return nn.Sequential(*layers)
+
+    def counting_layer(self) -> Any:
+        return _Counting()
 
     def grouped_sgd(self, first: Any, second: Any, lr: float, ratio: float) -> Any:
         groups = [{"params": second.parameters(), "lr": lr * ratio}, {"params": first.parameters()}]

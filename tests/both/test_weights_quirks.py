@@ -1,5 +1,6 @@
 """What only one framework has: its sharding, its compilers, its fused and cached paths."""
 
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import xbackend
+from xbackend.testing._launching import run_together
 
 
 class GroupShardedStage3(paddle.nn.Layer):
@@ -68,6 +70,56 @@ def test_torchs_fused_encoder_is_traced_layer_by_layer():
     recorded = xbackend.trace(model, np.ones((1, 3, 4), "float32"), src_key_padding_mask=mask)
     assert recorded["layers.0.linear1"]["0"].shape == (1, 3, 4)
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_trace_leaves_no_hook_and_keeps_each_layers_mode():
+    for nn, hooks in (torch.nn, "_forward_hooks"), (paddle.nn, "_forward_post_hooks"):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Dropout())
+        model[0].eval()
+        with pytest.raises((RuntimeError, ValueError)):
+            xbackend.trace(model, np.ones((1, 3), "float32"))
+        layers = (model, model[0], model[1])
+        assert [layer.training for layer in layers] == [True, False, True]
+        assert not any(getattr(layer, hooks) for layer in layers)
+
+
+def test_a_layer_that_works_in_place_changes_neither_the_input_nor_the_trace():
+    relu = torch.nn.ReLU(inplace=True)
+    batch = -torch.ones(2)
+    recorded = xbackend.trace(torch.nn.Sequential(torch.nn.Identity(), relu), batch)
+    assert batch.tolist() == recorded["0"]["0"].tolist() == [-1, -1]
+
+
+PLUGIN = """
+import xbackend
+from xbackend.hookspecs.state import WeightRule
+
+@xbackend.hookimpl
+def xb_weight_rules(layer):
+    if type(layer).__name__ == "Gated":
+        return [WeightRule("gates", ["update", "reset"], transpose=True)]
+"""
+USER = """
+import paddle, torch, xbackend
+
+ours, theirs = type("Gated", (torch.nn.Module,), {})(), type("Gated", (paddle.nn.Layer,), {})()
+ours.gates = torch.nn.Parameter(torch.arange(8.0).reshape(4, 2))
+theirs.update, theirs.reset = theirs.create_parameter([2, 2]), theirs.create_parameter([2, 2])
+xbackend.load_weights(theirs, ours)
+assert theirs.reset.tolist() == [[4, 6], [5, 7]]
+xbackend.save_weights(ours, "w.pdparams")
+assert paddle.load("w.pdparams")["update"].tolist() == [[0, 2], [1, 3]]
+"""
+
+
+def test_an_installed_plugin_adds_one_rule_for_both_frameworks(tmp_path):
+    info = tmp_path / "gated-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: gated\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[xbackend.plugins]\ngated = gated\n")
+    (tmp_path / "gated.py").write_text(PLUGIN)
+    (done,) = run_together([sys.executable, "-c", USER], [{}], 120, tmp_path)
+    assert done.code == 0, done.output
 
 
 def test_a_wrong_port_is_traced_to_its_layer():

@@ -188,6 +188,19 @@ def test_separate_projections_are_no_evidence_and_load_in_either_layout():
     assert torch.equal(packed.in_proj_weight[4:8], hand_made["k_proj"].weight)
 
 
+@pytest.mark.parametrize("build", [tnn.MultiheadAttention, pnn.MultiHeadAttention])
+def test_one_projection_alone_can_be_loaded(build, tmp_path):
+    def projections():
+        xbackend.save_weights(model, tmp_path / "w.pdparams")
+        return dict(xbackend.read_weights(tmp_path / "w.pdparams"))
+
+    model, state = build(4, 2), {"k_proj.weight": np.arange(16.0).reshape(4, 4)}
+    before = projections()
+    report = xbackend.load_weights(model, state, layout="paddle", strict=False)
+    assert sorted(report.missing) == sorted(before.keys() - state.keys())
+    np.testing.assert_equal(projections(), before | state)
+
+
 def test_our_own_files_cannot_be_given_another_layout(original, ported, tmp_path):
     xbackend.save_weights(ported, tmp_path / "w.safetensors")
     with pytest.raises(ValueError, match="Leave layout out"):

@@ -101,6 +101,16 @@ def test_paddles_split_arrays_are_joined(tmp_path):
         read(pickled(tmp_path / "w", state, 2))
 
 
+def test_paddles_named_and_static_tensors_are_arrays(tmp_path):
+    class Static:
+        def __reduce__(self):
+            return eval, ("data", {"data": np.ones(2)})
+
+    path = pickled(tmp_path / "w", {"model": {"named": ("w_0", np.zeros(2)), "static": Static()}})
+    assert_same(read(path), {"named": np.zeros(2), "static": np.ones(2)})
+    assert open_file(path).layout == "paddle"
+
+
 def test_our_safetensors_are_those_of_the_safetensors_package(tmp_path):
     arrays = {
         "odd": np.arange(3, dtype="uint8"),

@@ -1,7 +1,6 @@
-"""One rank of the job in test_weights_fsdp.py: `weights_fsdp_job.py RANK FOLDER`."""
+"""One rank of the job in test_weights_fsdp.py: `weights_fsdp_job.py FOLDER`."""
 
 import copy
-import datetime
 import sys
 from pathlib import Path
 
@@ -61,10 +60,10 @@ def check(shard, folder, rank):
     assert torch.equal(model(batch), other(batch))
 
 
-def main(rank, folder):
-    torch.distributed.init_process_group(
-        "gloo", f"file://{folder}/meeting", datetime.timedelta(seconds=60), 2, rank
-    )
+def main(folder):
+    xb = xbackend.get("torch")
+    xb.setup("cpu", timeout=60)
+    rank = xb.rank
     check(first_generation, folder / "flat", rank)
     check(lambda model: first_generation(model, use_orig_params=True), folder / "original", rank)
     check(second_generation, folder / "second", rank)
@@ -72,9 +71,8 @@ def main(rank, folder):
     for part in (inside, inside[2]):
         with pytest.raises(xbackend.UnsupportedError, match="Pass the wrapper"):
             xbackend.save_weights(part, folder / "shard.safetensors")
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    xb.dist.barrier()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    main(Path(sys.argv[1]))

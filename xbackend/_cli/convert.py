@@ -73,6 +73,11 @@ def run(args: argparse.Namespace) -> int:
         found = match(plan, source, layout=args.layout, rename=rename, strict=args.strict)
         if not found.values:
             raise InvalidValueError(f"No weight in {origin} fits the model.\n{found.report}")
+        if found.incomplete:
+            raise InvalidValueError(
+                f"{origin} has only some parts of {', '.join(found.incomplete)}. Leave those out "
+                f"or supply the rest.\n{found.report}"
+            )
         arrays = plan.laid_out(found.values, layout)
     size = sum(array.nbytes for array in arrays.values())
     write_atomically(target, _with_progress(encode(arrays, layout), size, target.name))

@@ -15,7 +15,6 @@ from xbackend._formats.lazy import StoredArray, checked_sizes
 from xbackend._formats.unpickling import Allowed, Ignored, LongText, Unfinished, safe_key
 
 _NUMERIC_CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
-_MAX_INITIAL_ITEMS = 100_000
 
 # What people save beside their weights. None of it is imported, built or returned.
 _BYSTANDERS = [
@@ -66,6 +65,17 @@ class _Latin1Bytes(Blob):
         self._encoded.verify()
 
 
+class _ShortLatin1Bytes(Blob):
+    """The same for text in memory. It makes no copy, however often a file asks for one."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.size = len(text.encode("latin-1"))
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        out[:] = self._text[offset : offset + len(out)].encode("latin-1")
+
+
 def ignore(*arguments: object) -> Ignored:
     return Ignored()
 
@@ -76,18 +86,23 @@ def _as_blob(data: object, encoding: object = "latin1") -> Blob:
     if isinstance(data, Blob):
         return data
     if isinstance(data, LongText):
-        return _Latin1Bytes(data.encoded)
+        data.as_bytes = data.as_bytes or _Latin1Bytes(data.encoded)
+        return data.as_bytes
     if isinstance(data, str):
-        return HeldBytes(data.encode("latin-1"))
+        return _ShortLatin1Bytes(data)
     if isinstance(data, bytes):
         return HeldBytes(data)
     raise TypeError("not bytes")
 
 
-def _new_dict(items: object = ()) -> dict[object, object]:
-    if not isinstance(items, list | tuple) or len(items) > _MAX_INITIAL_ITEMS:
+def _new_dict(items: object = None) -> dict[object, object]:
+    if items is None:
+        return {}
+    if not isinstance(items, list):
         raise TypeError("not a list of pairs")
-    return {safe_key(pair[0]): pair[1] for pair in items}
+    pairs = {safe_key(pair[0]): pair[1] for pair in items}  # As Python 2 wrote an OrderedDict.
+    items.clear()  # Or a small file could have one long list copied without end.
+    return pairs
 
 
 def _new_dtype(code: object, *flags: object) -> Unfinished:

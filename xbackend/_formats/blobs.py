@@ -34,6 +34,8 @@ class Blob(ABC):
     """`size` bytes that can be read at any offset, from any thread."""
 
     size: int
+    is_sequential = False
+    """Whether going back is so slow that it should be read in order, from one thread."""
 
     @abstractmethod
     def read_into(self, out: memoryview, offset: int) -> None:
@@ -117,6 +119,7 @@ class Span(Blob):
         whole.require(start, size)
         self._whole = whole
         self._start = start
+        self.is_sequential = whole.is_sequential
         self.size = size
 
     def read_into(self, out: memoryview, offset: int) -> None:

@@ -15,6 +15,7 @@ from xbackend._formats.lazy import LazyArray
 _USUAL_KEYS = re.compile(r"(.*\.)?(state_dict|model(_state(_dict)?)?|module|net|network|weights)")
 _PADDLE_MOMENT = re.compile(r".*_(moment\d?|velocity|beta\d_pow_acc|mean_square)_\d+")
 _MAX_DEPTH = 8
+_MAX_PATH = 200
 _MAX_VISITS = 3
 _MAX_LISTED = 20
 
@@ -81,12 +82,13 @@ def tensor_groups(
     """Find every dict that directly holds named tensors, by its dotted path. The root's is ""."""
     return {
         path: node
-        for path, node in _containers(root)
+        for path, node in containers(root)
         if isinstance(node, Mapping) and _tensors(node, is_tensor)
     }
 
 
-def _containers(root: object) -> Iterator[tuple[str, object]]:
+def containers(root: object) -> Iterator[tuple[str, object]]:
+    """Yield the dicts, lists and tuples in `root` with their dotted paths, within bounds."""
     queue: deque[tuple[str, object, int]] = deque([("", root, 0)])
     # A pickle may hold one container any number of times, or inside itself.
     visits = Counter([id(root)])
@@ -100,8 +102,9 @@ def _containers(root: object) -> Iterator[tuple[str, object]]:
         for name, child in node.items() if isinstance(node, Mapping) else enumerate(node):
             if isinstance(name, str | int) and isinstance(child, Mapping | list | tuple) and child:
                 visits[id(child)] += 1
-                if visits[id(child)] <= _MAX_VISITS:
-                    queue.append((f"{path}.{name}" if path else str(name), child, depth + 1))
+                child_path = f"{path}.{name}" if path else str(name)
+                if visits[id(child)] <= _MAX_VISITS and len(child_path) <= _MAX_PATH:
+                    queue.append((child_path, child, depth + 1))
 
 
 def _tensors(group: Mapping[Any, Any], is_tensor: Callable[[Any], bool]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ _Item = TypeVar("_Item")
 _TILE = 512
 # Rows whose distance is a power of two fight over the same cache lines.
 _TILE_PADDING = 16
-_MAX_THREADS = 4
+MAX_THREADS = 4
 
 
 def copy_into(out: Array, source: Array) -> None:
@@ -54,9 +54,11 @@ def bytes_of(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def in_threads(work: Callable[[_Item], object], items: Sequence[_Item]) -> None:
+def in_threads(
+    work: Callable[[_Item], object], items: Sequence[_Item], limit: int = MAX_THREADS
+) -> None:
     """Call `work` on every item. Reads, checksums and numpy's copies all release the GIL."""
-    threads = min(len(items), os.cpu_count() or 1, _MAX_THREADS)
+    threads = min(len(items), os.cpu_count() or 1, limit)
     if threads < 2:
         for item in items:
             work(item)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xbackend._formats.blobs import Blob, MalformedError
-from xbackend._formats.copying import Array, bytes_of, copy_into, in_threads
+from xbackend._formats.copying import MAX_THREADS, Array, bytes_of, copy_into, in_threads
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -239,7 +239,8 @@ class StoredArray(LazyArray):
                 tuple(self.strides[axis] for axis in order),
             )
             pieces = list(in_file_order._pieces(out.transpose(order)))
-            in_threads(lambda piece: piece[0]._read_piece(piece[1]), pieces)
+            limit = 1 if self.blob.is_sequential else MAX_THREADS
+            in_threads(lambda piece: piece[0]._read_piece(piece[1]), pieces, limit)
 
     def _pieces(self, out: Array) -> Iterator[tuple[StoredArray, Array]]:
         """Cut the view, and `out` alike, until each piece lies within one block of the file."""

@@ -13,7 +13,7 @@ from xbackend._base.errors import InvalidValueError
 from xbackend._formats import dtypes
 from xbackend._formats.allowlist import PLAIN_DATA, ignore, table
 from xbackend._formats.blobs import MalformedError, OpenFile
-from xbackend._formats.contents import Contents, tensor_groups
+from xbackend._formats.contents import Contents, containers
 from xbackend._formats.copying import bytes_of
 from xbackend._formats.lazy import JoinedArray, LazyArray, StoredArray, checked_sizes
 from xbackend._formats.unpickling import Allowed, PickleReader, refusal
@@ -25,46 +25,44 @@ _SPLITS = "UnpackBigParamInfor@@"
 _DTYPE_MARK = "@xbackend.1."
 
 
+def _tuple(items: object = ()) -> object:
+    if not isinstance(items, tuple):
+        raise TypeError("not a tuple")
+    return items
+
+
+def _dense_tensor(*arguments: Any) -> object:
+    """Paddle writes a static graph's tensor as `eval("data", {"data": array})`."""
+    if len(arguments) != 2 or arguments[0] != "data" or not isinstance(arguments[1], dict):
+        raise refusal("builtins.eval")
+    return "", arguments[1]["data"]
+
+
+_ALLOWED = PLAIN_DATA | table(
+    Allowed("builtins.tuple", _tuple),
+    Allowed("builtins.eval", _dense_tensor),
+    Allowed("paddle.base.libpaddle.GeneratorState", ignore),
+    Allowed("paddle.fluid.libpaddle.GeneratorState", ignore),
+)
+
+
 def read(file: OpenFile) -> Contents:
+    root = PickleReader(file, _ALLOWED).load()
+    groups = [node for _, node in containers(root) if isinstance(node, dict)]
     from_paddle = False
-
-    def named_tensor(items: object = ()) -> object:
-        """Inside a nest, Paddle writes each tensor as a call of `tuple((name, array))`."""
-        nonlocal from_paddle
-        if not isinstance(items, tuple):
-            raise TypeError("not a tuple")
-        if len(items) == 2 and isinstance(items[0], str) and isinstance(items[1], LazyArray):
-            from_paddle = True
-            return items[1]
-        return items
-
-    def dense_tensor(*arguments: Any) -> object:
-        """Paddle writes a static graph's tensor as `eval("data", {"data": array})`."""
-        nonlocal from_paddle
-        if len(arguments) != 2 or arguments[0] != "data" or not isinstance(arguments[1], dict):
-            raise refusal("builtins.eval")
-        from_paddle = True
-        return arguments[1]["data"]
-
-    allowed = PLAIN_DATA | table(
-        Allowed("builtins.tuple", named_tensor),
-        Allowed("builtins.eval", dense_tensor),
-        Allowed("paddle.base.libpaddle.GeneratorState", ignore),
-        Allowed("paddle.fluid.libpaddle.GeneratorState", ignore),
-    )
-    root = PickleReader(file, allowed).load()
-    names: object = None
-    if isinstance(root, dict):
-        from_paddle = from_paddle or _NAMES in root or _SPLITS in root
-        names = root.pop(_NAMES, None)
-        _join_splits(root)
-    groups = [group for group in tensor_groups(root).values() if isinstance(group, dict)]
-    for group in groups:  # People save again what they read with pickle, table and all.
-        from_paddle = group.pop(_NAMES, None) is not None or from_paddle
+    for group in groups:
+        from_paddle |= _NAMES in group or _SPLITS in group
+        _join_splits(group)
+        for key, value in group.items():
+            match value:
+                case tuple([str(), LazyArray() as array]):  # In a nest, a tensor has its name.
+                    group[key] = array
+                    from_paddle = True
     if not from_paddle:
         return Contents("pickle of numpy arrays", root)
     for group in groups:
-        _restore_dtypes(group, names if group is root and isinstance(names, dict) else {})
+        names = group.pop(_NAMES, None)
+        _restore_dtypes(group, names if isinstance(names, dict) else {})
     return Contents("Paddle", root, "paddle")
 
 

@@ -144,6 +144,8 @@ def _storage_loader(find: Callable[[str, int, int], Blob]) -> Callable[[Any], _S
 class _Deflated(Blob):
     """A compressed record. torch writes none, but reads an archive that was zipped again."""
 
+    is_sequential = True
+
     def __init__(self, file: OpenFile, archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> None:
         if record.file_size > _MAX_DEFLATE_RATIO * min(record.compress_size, file.size):
             raise MalformedError(f"its record {record.filename!r} claims {record.file_size} bytes")

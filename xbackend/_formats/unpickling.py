@@ -43,11 +43,12 @@ class Unfinished:
         self.result: object = self
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class LongText:
     """A long string, still in the file as UTF-8. Protocol 2 stores bytes in that way."""
 
     encoded: Blob
+    as_bytes: Blob | None = None
 
 
 _NUMBERS = {

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from xbackend._base.arguments import one_of
-from xbackend._base.errors import ExecutionError, InvalidTypeError, InvalidValueError
+from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._weights.live import backend_of, fill_tensor, memory_of, model_backend
 from xbackend._weights.matching import Match, match
@@ -70,7 +70,7 @@ def load_weights(
                 warnings.warn(message, stacklevel=4)
             return found
 
-        found = on_every_rank(plan, check)
+        found = on_every_rank(plan, "load_weights", check)
         apply(plan, found.values)
     return found.report
 
@@ -94,19 +94,13 @@ def refuse_contradiction(source: Source, layout: str | None) -> None:
         )
 
 
-def on_every_rank(plan: Plan, work: Callable[[], _Result]) -> _Result:
+def on_every_rank(plan: Plan, call: str, work: Callable[[], _Result]) -> _Result:
     """Run `work`. With a sharded model, a failure on any rank raises on all of them."""
     if not plan.is_sharded:
         return work()
-    try:
-        result = work()
-    except Exception as error:
-        plan.xb.dist.gather_objects(f"{type(error).__name__}: {error}")
-        raise
-    for rank, failure in enumerate(plan.xb.dist.gather_objects(None)):
-        if failure is not None:
-            raise ExecutionError(f"Rank {rank} failed with {failure}")
-    return result
+    results: list[_Result] = []
+    plan.xb.dist._exchange(call, lambda: results.append(work()), patient=True)
+    return results[0]
 
 
 def _apart(source: Source, plan: Plan) -> Source:

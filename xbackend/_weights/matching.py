@@ -17,10 +17,15 @@ from xbackend._weights.values import cast_problem, same_values, with_true_dtype
 
 @dataclass
 class Match:
-    """The source's values for a model's weights, by portable name, and what did not fit."""
+    """The source's values for a model's weights, by portable name, and what did not fit.
+
+    `incomplete` names the values that have some of q, k and v from the source, and the rest from
+    the model.
+    """
 
     values: dict[str, LazyArray]
     report: LoadReport
+    incomplete: list[str]
 
 
 def match(
@@ -67,6 +72,7 @@ class _Matcher:
         self._used: set[str] = set()
         self._values: dict[str, LazyArray] = {}
         self._report = LoadReport()
+        self._incomplete: list[str] = []
 
     def run(self) -> Match:
         absent = [weight for weight in self._plan.weights.values() if not self._take(weight)]
@@ -83,7 +89,7 @@ class _Matcher:
                 if self._keys[name] != name:
                     self._report._reasons[name] = f"stored as {self._keys[name]!r}"
         ordered = {name: self._values[name] for name in self._plan.weights if name in self._values}
-        return Match(ordered, self._report)
+        return Match(ordered, self._report, self._incomplete)
 
     def _form_present(self, weight: Weight) -> Form | None:
         forms = [weight.form(self._layout)]
@@ -98,7 +104,7 @@ class _Matcher:
         form = self._form_present(weight)
         if form is None:
             return False
-        parts: list[LazyArray] = []
+        parts: dict[str, LazyArray] = {}
         for name in form.names:
             if name not in self._arrays:
                 self._report.missing.append(name)
@@ -107,16 +113,20 @@ class _Matcher:
             part = with_true_dtype(self._arrays[name], weight.dtype, self._layout)
             if form.shape == () and part.shape == (1,):  # Paddle had no 0-d tensors before 2.5.
                 part = part.reshaped(())
+            sibling, first = next(iter(parts.items()), (name, part))
             if part.shape != form.shape:
                 self._reject(name, _shape_problem(part.shape, form.shape))
-            elif parts and part.dtype != parts[0].dtype:
-                self._reject(name, f"it is {part.dtype}, but {form.names[0]} is {parts[0].dtype}")
+            elif part.dtype != first.dtype:
+                self._reject(name, f"it is {part.dtype}, but {sibling} is {first.dtype}")
             elif problem := cast_problem(part, weight.dtype):
                 self._reject(name, problem)
             else:
-                parts.append(part)
-        if len(parts) == len(form.names):
-            self._values[weight.name] = form.join(parts, weight.shape)
+                parts[name] = part
+        if parts and len(parts) < len(form.names):
+            self._incomplete.append(weight.name)
+            parts = dict(zip(form.names, form.split(self._plan.value(weight)), strict=True)) | parts
+        if parts:
+            self._values[weight.name] = form.join(list(parts.values()), weight.shape)
         return True
 
     def _settle_ties(self) -> dict[int, tuple[str, LazyArray]]:

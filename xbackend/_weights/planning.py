@@ -141,7 +141,7 @@ class _Planner:
     def _note_spares(self, node: Node, prefixes: _Prefixes, rules: LayerRules) -> None:
         """Note what a state dict of either layout has beyond the model's weights."""
         plan = self._plan
-        if rules.counter and not self._is_torch and rules.counter not in node.parts.tensors:
+        if rules.counter and (not self._is_torch or rules.counter in node.parts.tensors):
             plan.counters.append(prefixes.torch + rules.counter)
         for alias, name in rules.aliases.items():
             plan.aliases[prefixes.paddle + alias] = prefixes.paddle + name

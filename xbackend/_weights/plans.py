@@ -101,7 +101,7 @@ class Plan:
         weights: Each weight by its portable name. Tied weights appear under all their names.
         layer_names: Each layer's portable path, by the layer's `id`. The root's is "".
         extra_state: The layers that keep state besides tensors, by portable path.
-        counters: torch's counts of batches, which this model does not keep.
+        counters: The counts of batches that torch's layout has, and that Paddle does not keep.
         aliases: Second names in Paddle's layout, and the first name of each.
         zeros: The biases that Paddle's layout has as zeros and this model lacks.
     """
@@ -115,22 +115,24 @@ class Plan:
     aliases: dict[str, str] = field(default_factory=dict)
     zeros: dict[str, LazyArray] = field(default_factory=dict)
 
+    def value(self, weight: Weight) -> LazyArray:
+        """Return a weight's present values in torch's layout. It is a view, not a copy."""
+        return weight.to_portable(lazy_tensors(self.xb, list(weight.tensors)))
+
     def values(self) -> dict[str, LazyArray]:
-        """Return the model's present values by portable name. They are views, not copies."""
-        return {
-            name: weight.to_portable(lazy_tensors(self.xb, list(weight.tensors)))
-            for name, weight in self.weights.items()
-        }
+        return {name: self.value(weight) for name, weight in self.weights.items()}
 
     def laid_out(self, values: dict[str, LazyArray], layout: str) -> dict[str, LazyArray]:
         """Turn portable values into the whole state dict that a model of `layout` expects."""
         if layout == "torch":
             kept = {n: v for n, v in values.items() if not self.weights[n].is_placeholder}
-            return dict.fromkeys(self.counters, HeldArray.of(np.zeros((), np.int64))) | kept
+            zero = HeldArray.of(np.zeros((), np.int64))
+            return kept | {name: zero for name in self.counters if name not in kept}
         arrays: dict[str, LazyArray] = {}
-        for name, value in values.items():
-            form = self.weights[name].paddle
-            arrays.update(zip(form.names, form.split(value), strict=True))
+        for name, weight in self.weights.items():
+            if name in values or weight.is_placeholder:
+                value = values.get(name) or self.value(weight)
+                arrays.update(zip(weight.paddle.names, weight.paddle.split(value), strict=True))
         arrays |= self.zeros
         return arrays | {
             alias: arrays[name] for alias, name in self.aliases.items() if name in arrays

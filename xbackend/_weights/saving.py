@@ -46,7 +46,7 @@ def save_weights(model: Any, path: str | os.PathLike[str]) -> None:
             if not plan.is_sharded or xb.is_main:
                 write_atomically(target, encode(plan.laid_out(values, layout), layout))
 
-        on_every_rank(plan, write)
+        on_every_rank(plan, "save_weights", write)
 
 
 def layout_for(path: Path) -> str:

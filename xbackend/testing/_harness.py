@@ -66,15 +66,23 @@ class Harness:
         return None
 
     def linear(self, weight: NDArray[Any], bias: NDArray[Any]) -> Any:
-        """Return a layer that computes `x @ weight.T + bias`, or None. The train group needs it."""
+        """Return a layer that computes `x @ weight.T + bias`, or None. For train and state."""
         return None
 
     def batch_norm(self, features: int) -> Any:
-        """Return a batch norm for inputs of shape (batch, features). For the train group."""
+        """Return a batch norm for inputs of shape (batch, features). For train and state."""
         raise NotImplementedError
 
     def sequential(self, *layers: Any) -> Any:
-        """Return a model that applies `layers`, named `0`, `1` and so on. For the train group."""
+        """Return a model that applies `layers`, named `0`, `1` and so on. For train and state."""
+        raise NotImplementedError
+
+    def counting_layer(self) -> Any:
+        """Return a layer of no known kind that returns its input. For the state group.
+
+        It has a parameter `matrix` of zeros, 2 by 2, and a buffer `calls` of one int64 zero. Each
+        call adds 1 to the buffer in place, and draws a random number.
+        """
         raise NotImplementedError
 
     def grouped_sgd(self, first: Any, second: Any, lr: float, ratio: float) -> Any:
