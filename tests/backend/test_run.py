@@ -1,5 +1,6 @@
 """Run in one process."""
 
+import ctypes
 import faulthandler
 import io
 import json
@@ -253,7 +254,27 @@ def test_sigusr1_dumps_stacks_and_reaches_an_earlier_handler(xb, tmp_path):
         signal.signal(signal.SIGUSR1, before)
     assert len(calls) == 3
     for name in ("outer", "inner"):
-        assert log_of(tmp_path / name).count("in test_sigusr1_dumps_stacks") == 1
+        assert log_of(tmp_path / name).count("every thread's stack") == 1
+
+
+def test_sigusr1_shows_other_threads_and_one_that_holds_the_gil(xb, tmp_path, capfd):
+    def idle_thread():
+        done.wait(60)
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool, Run(xb, tmp_path):
+        pool.submit(idle_thread)
+        # PyDLL keeps the GIL. The shell signals us, and succeeds once it sees a stack.
+        seen = f"grep -q 'in test_sigusr1_shows' '{tmp_path}/logs/rank-0.log'"
+        script = f"kill -USR1 $PPID; for i in $(seq 99); do {seen} && exit; sleep .1; done; false"
+        status = ctypes.PyDLL(None).system(script.encode())
+        deadline = time.monotonic() + 30
+        while "in idle_thread" not in log_of(tmp_path) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        done.set()
+    assert status == 0
+    assert "in idle_thread" in log_of(tmp_path)
+    assert "in idle_thread" in capfd.readouterr().err
 
 
 def test_it_works_off_the_main_thread_and_without_sigusr1(xb, tmp_path, monkeypatch):

@@ -97,7 +97,8 @@ def test_a_torn_last_line_is_moved_out(tmp_path, torn):
     start(tmp_path, (1, {"loss": 1}))
     with open(tmp_path / "metrics.jsonl", "ab") as file:
         file.write(torn)
-    assert start(tmp_path, (2, {"loss": 2})) == [(1, {"loss": 1}), (2, {"loss": 2})]
+    with pytest.warns(RuntimeWarning, match="1 torn"):
+        assert start(tmp_path, (2, {"loss": 2})) == [(1, {"loss": 1}), (2, {"loss": 2})]
     assert (tmp_path / "metrics.dropped.txt").read_bytes() == torn + b"\n"
 
 

@@ -6,6 +6,7 @@ import codecs
 import json
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -27,8 +28,12 @@ class MetricsFile:
         self._earlier: dict[str, int] = {}
         self._file = open(self._path, "ab", buffering=0)  # noqa: SIM115
         try:
-            if not self._survey():
-                self._drop(lambda row: False)
+            if not self._survey() and (torn := self._drop(lambda row: False)):
+                warnings.warn(
+                    f"{torn} torn or foreign line(s) of {self._path} were moved to {DROPPED}.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
         except BaseException:
             self.close()
             raise
@@ -67,8 +72,9 @@ class MetricsFile:
                 del self._earlier[key]  # These say nothing about which work is being repeated.
         return whole
 
-    def _drop(self, unwanted: Callable[[dict[str, Any]], bool]) -> None:
-        """Replace the file, in one rename, by one without its torn and its unwanted lines."""
+    def _drop(self, unwanted: Callable[[dict[str, Any]], bool]) -> int:
+        """Take the torn and the unwanted lines out, in one rename; return how many they were."""
+        count = 0
         draft = self._path.with_name(f".{NAME}.new")
         try:
             with (
@@ -79,6 +85,7 @@ class MetricsFile:
                 for line in filter(bytes.strip, old):
                     row = _parse(line)
                     target = dropped if row is None or unwanted(row) else kept
+                    count += target is dropped
                     target.write(line.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n") + b"\n")
                 for file in (dropped, kept):
                     file.flush()
@@ -90,6 +97,7 @@ class MetricsFile:
                 self._file = open(self._path, "ab", buffering=0)  # noqa: SIM115
         finally:
             draft.unlink(missing_ok=True)
+        return count
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:
