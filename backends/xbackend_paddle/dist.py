@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import io
 import os
 import socket
 import time
@@ -14,6 +17,7 @@ from xbackend import Device, hookimpl
 from xbackend.hookspecs.dist import Launch, Rendezvous
 from xbackend_paddle import private
 from xbackend_paddle.agent_store import agree_on_port
+from xbackend_paddle.store_socket import send_without_delay
 
 _TRANSPORTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "bkcl"}
 _HEAD_START = 0.2
@@ -46,7 +50,8 @@ def xb_join(rendezvous: Rendezvous) -> None:
     os.environ.update(variables(rendezvous, port))
     if rendezvous.rank != 0:
         time.sleep(_HEAD_START)  # a client that finds the store not yet open sleeps for 3 s
-    dist.init_parallel_env()
+    with contextlib.redirect_stderr(io.StringIO()):  # it prints a banner about its own flags
+        dist.init_parallel_env()
 
 
 @hookimpl
@@ -59,9 +64,16 @@ def xb_group_device(device: Device) -> Device:
     return Device("cpu") if dist.get_backend() == "GLOO" else device
 
 
+@functools.cache
+def _store() -> Any:
+    store = private.global_store()
+    send_without_delay()
+    return store
+
+
 @hookimpl
 def xb_store_add(key: str, amount: int) -> int:
-    return int(private.global_store().add(key, amount))
+    return int(_store().add(key, amount))
 
 
 @hookimpl

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import signal
 import sys
 import threading
@@ -27,11 +28,17 @@ def import_paddle() -> ModuleType:
         names = ()
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     handlers = {number: signal.getsignal(number) for number in numbers}
+    # Its native code reports each connection on stderr, unless this is set while it loads.
+    quiet = not any(name.startswith("GLOG_") for name in os.environ)
+    if quiet:
+        os.environ["GLOG_minloglevel"] = "1"  # noqa: SIM112
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "No ccache found")  # only custom operators need it
             return importlib.import_module("paddle")
     finally:
+        if quiet:
+            del os.environ["GLOG_minloglevel"]
         root.setLevel(level)
         root.handlers[:] = log_handlers
         for number, handler in handlers.items():

@@ -134,7 +134,7 @@ def optimized_parameters(optimizer: Any) -> list[Any]:
 
 def write_group_settings(optimizer: Any) -> None:
     """Copy each group's rate and L2 decay to its parameters, as the constructor does."""
-    on_parameter = type(optimizer) in (paddle.optimizer.Adam, paddle.optimizer.SGD)
+    on_parameter = not isinstance(optimizer, paddle.optimizer.AdamW)
     for group in optimizer._param_groups:
         decay = group["weight_decay"] if on_parameter else None
         for parameter in group["params"]:

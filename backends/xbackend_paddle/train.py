@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,7 +11,8 @@ import paddle
 from paddle import nn
 
 from xbackend import Device, UnsupportedError, hookimpl
-from xbackend.hookspecs.train import LayerInfo, OptimizerSpec
+from xbackend.hookspecs.train import LayerInfo, OptimizerSpec, OptimizerState
+from xbackend_paddle import optimizer_private as optimizers
 from xbackend_paddle import private
 
 _built: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -106,7 +108,7 @@ def xb_optimizer(spec: OptimizerSpec) -> Any:
     else:
         optimizer = paddle.optimizer.SGD(spec.lr, parameters=groups)
     _built.add(optimizer)
-    _claim(optimizer)
+    _reclaim(optimizer)
     _attach(optimizer)
     return optimizer
 
@@ -117,11 +119,12 @@ def _attach(optimizer: Any) -> None:
             private.attach_optimizer(wrapper, optimizer)
 
 
-def _claim(optimizer: Any) -> None:
+def _reclaim(optimizer: Any) -> None:
     # Paddle keeps a group's rate and decay on its parameters, which other optimizers may share.
-    private.write_group_settings(optimizer)
-    _claimant.clear()
-    _claimant.add(optimizer)
+    if optimizer not in _claimant and optimizer in _built:
+        private.write_group_settings(optimizer)
+        _claimant.clear()
+        _claimant.add(optimizer)
 
 
 @hookimpl
@@ -137,8 +140,7 @@ def xb_clip(optimizer: Any, max_norm: float) -> Any:
 
 @hookimpl
 def xb_step(optimizer: Any) -> None:
-    if optimizer not in _claimant and optimizer in _built:
-        _claim(optimizer)
+    _reclaim(optimizer)
     _attach(optimizer)
     optimizer.step()
 
@@ -161,6 +163,17 @@ def xb_set_lr(optimizer: Any, lr: float) -> None:
             "the optimizer with a plain number to use set_lr."
         )
     optimizer.set_lr(lr)
+
+
+@hookimpl
+def xb_optimizer_state(optimizer: Any) -> OptimizerState:
+    _reclaim(optimizer)
+    return optimizers.describe(optimizer)
+
+
+@hookimpl
+def xb_prepare_optimizer(optimizer: Any, state: OptimizerState) -> Callable[[], None]:
+    return optimizers.prepare(optimizer, state)
 
 
 @hookimpl

@@ -112,7 +112,7 @@ def xb_set_rng_state(state: dict[str, Any], device: Device) -> None:
 @hookimpl
 def xb_unwrap(model: object) -> object | None:
     attribute = _inner_attribute(type(model))
-    return None if attribute is None else getattr(model, attribute)
+    return None if attribute is None else getattr(model, attribute, None)
 
 
 @hookimpl

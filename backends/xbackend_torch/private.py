@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -33,7 +34,8 @@ def inner_attribute(kind: type) -> str | None:
     for module, name, attribute in _WRAPPERS:
         if is_loaded_subclass(kind, module, name):
             return attribute
-    return None
+    # Compiling a model that is compiled already gives a plain function.
+    return "_torchdynamo_orig_callable" if kind is FunctionType else None
 
 
 def custom_device_type() -> str:

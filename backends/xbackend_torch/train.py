@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -13,11 +12,8 @@ import torch
 from torch import nn
 
 from xbackend import Device, UnsupportedError, hookimpl
-from xbackend.hookspecs.train import LayerInfo, OptimizerSpec
-from xbackend_torch import private
-
-# torch has a rate per group and no base rate, so each group records how it relates to the base.
-BASE_LR, LR_SCALE = "xbackend_base_lr", "xbackend_lr_scale"
+from xbackend.hookspecs.train import LayerInfo, OptimizerSpec, OptimizerState
+from xbackend_torch import optimizers, private
 
 _FSDP = "torch.distributed.fsdp"
 _NORMS = (private.BatchNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -125,8 +121,8 @@ def xb_optimizer(spec: OptimizerSpec) -> Any:
             "params": group.parameters,
             "lr": spec.lr * group.lr_scale,
             "weight_decay": group.weight_decay,
-            BASE_LR: spec.lr,
-            LR_SCALE: group.lr_scale,
+            optimizers.BASE_LR: spec.lr,
+            optimizers.LR_SCALE: group.lr_scale,
         }
         for group in spec.groups
     ]
@@ -158,41 +154,21 @@ def xb_zero_grad(optimizer: Any) -> None:
     optimizer.zero_grad(set_to_none=True)
 
 
-def learning_rates(optimizer: Any) -> tuple[float, list[float]]:
-    """Return the base rate and each group's ratio to it, whoever set the groups' rates last."""
-    groups = optimizer.param_groups
-    rates = [float(group["lr"]) for group in groups]
-    known = [
-        (rate, group) for rate, group in zip(rates, groups, strict=True) if group.get(LR_SCALE)
-    ]
-    if known:
-        rate, group = known[0]
-        unchanged = math.isclose(rate, group[BASE_LR] * group[LR_SCALE], rel_tol=1e-6)
-        base = group[BASE_LR] if unchanged else rate / group[LR_SCALE]
-    else:  # the constructor's rate, if a group began with it; else the first rate that is not 0
-        began = [group.get("initial_lr", rate) for rate, group in zip(rates, groups, strict=True)]
-        default = optimizer.defaults.get("lr")
-        base = (
-            rates[began.index(default)]
-            if default and default in began
-            else next(filter(None, rates), 0.0)
-        )
-    scales = []
-    for rate, group in zip(rates, groups, strict=True):
-        scale = group.get(LR_SCALE, 1.0)
-        holds = not base or math.isclose(rate, base * scale, rel_tol=1e-6)
-        scales.append(scale if holds else rate / base)
-    return base, scales
+@hookimpl
+def xb_set_lr(optimizer: Any, lr: float) -> None:
+    scales = optimizers.learning_rates(optimizer)[1]
+    for group, scale in zip(optimizer.param_groups, scales, strict=True):
+        optimizers.set_rate(group, lr, scale)
 
 
 @hookimpl
-def xb_set_lr(optimizer: Any, lr: float) -> None:
-    for group, scale in zip(optimizer.param_groups, learning_rates(optimizer)[1], strict=True):
-        group[BASE_LR], group[LR_SCALE] = lr, scale
-        if isinstance(group["lr"], torch.Tensor):  # compiled and captured steps hold on to it
-            group["lr"].fill_(lr * scale)
-        else:
-            group["lr"] = lr * scale
+def xb_optimizer_state(optimizer: Any) -> OptimizerState:
+    return optimizers.describe(optimizer)
+
+
+@hookimpl
+def xb_prepare_optimizer(optimizer: Any, state: OptimizerState) -> Callable[[], None]:
+    return optimizers.prepare(optimizer, state)
 
 
 @hookimpl

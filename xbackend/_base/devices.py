@@ -32,7 +32,7 @@ class Device(str):
     @property
     def type(self) -> str:
         """`"cpu"`, `"cuda"`, `"mps"`, `"xpu"` or a custom device's type."""
-        return self.partition(":")[0]
+        return str(self).partition(":")[0]
 
     @property
     def index(self) -> int | None:  # type: ignore[override]

@@ -53,6 +53,7 @@ class Backend:
         self._move = Mover(loaded).move
         self._reason = "requested by name"
         self._seed: int | None = None
+        self._seeded_per_rank = False
 
     def __repr__(self) -> str:
         return f"<xbackend.Backend {self.name} {self.version}>"
@@ -200,7 +201,7 @@ class Backend:
         seed = check_seed(seed)
         seeds = generator_seeds(digest("rank", seed, self.rank)) if per_rank else (seed,) * 3
         seed_all(self._loaded, *seeds)
-        self._seed = seed
+        self._seed, self._seeded_per_rank = seed, per_rank
 
     def worker_seed(self) -> int:
         """Return a seed that differs by rank, by worker and, in a worker, by epoch. Local."""

@@ -99,8 +99,8 @@ class Channel:
 
     def report(self, call: str, error: BaseException, timeout: float) -> None:
         """Take this rank's turn in an exchange, to make the others raise."""
-        kind = type(error)
-        shared = kind if kind.__module__ == ExecutionError.__module__ else ExecutionError
+        ours = (k for k in type(error).__mro__ if k.__module__ == ExecutionError.__module__)
+        shared = next(ours, ExecutionError)  # the peers can catch the same built-in
         with suppress(ExecutionError, TimeoutError):  # if the peers are gone, `error` says more
             self._send(call, pickle.dumps((call, (shared, describe_error(error)), None)), timeout)
 

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from xbackend._base.devices import Device
 from xbackend.hookspecs._markers import required
 
-__all__ = ["LayerInfo", "OptimizerSpec", "ParameterGroup", "TrainHooks"]
+__all__ = [
+    "LayerInfo",
+    "OptimizerSpec",
+    "OptimizerState",
+    "ParameterGroup",
+    "ParameterState",
+    "TrainHooks",
+]
 
 
 class LayerInfo(NamedTuple):
@@ -44,6 +52,45 @@ class OptimizerSpec(NamedTuple):
     momentum: float
     betas: tuple[float, float]
     eps: float
+
+
+class ParameterState(NamedTuple):
+    """What an optimizer keeps for one parameter.
+
+    Attributes:
+        parameter: The parameter.
+        settings: `lr_scale`; for a portable optimizer also `weight_decay`, and `momentum` or
+            `betas` and `eps`.
+        moments: Its tensors that are shaped like the parameter; none before the first step. The
+            portable ones are `momentum_buffer`, `exp_avg`, `exp_avg_sq` and `max_exp_avg_sq`.
+        step: For Adam and AdamW, the number of steps taken.
+        native: Whatever else the framework keeps. It is None in a state from another framework.
+    """
+
+    parameter: Any
+    settings: dict[str, Any]
+    moments: dict[str, Any]
+    step: int | None
+    native: dict[str, Any] | None
+
+
+class OptimizerState(NamedTuple):
+    """An optimizer's whole state.
+
+    Attributes:
+        kind: If it is portable: `sgd`, `sgd with momentum`, `sgd with nesterov momentum`, `adam`
+            or `adamw`, the last two perhaps `with amsgrad`. Otherwise a name for its class.
+        is_portable: Whether it can resume on another framework.
+        lr: The base learning rate.
+        parameters: Each parameter's state.
+        native: Whatever else the framework keeps. It is None in a state from another framework.
+    """
+
+    kind: str
+    is_portable: bool
+    lr: float
+    parameters: list[ParameterState]
+    native: dict[str, Any] | None
 
 
 class TrainHooks(Protocol):
@@ -105,6 +152,19 @@ class TrainHooks(Protocol):
     @required
     def xb_set_lr(self, optimizer: Any, lr: float) -> None:
         """Set the base learning rate. Groups keep their ratios to it, also after a rate of 0."""
+
+    @required
+    def xb_optimizer_state(self, optimizer: Any) -> OptimizerState:
+        """Describe an optimizer. The moments are its own tensors, which a restore fills."""
+
+    @required
+    def xb_prepare_optimizer(self, optimizer: Any, state: OptimizerState) -> Callable[[], None]:
+        """Check that an optimizer of the same kind can take `state`; return what applies it.
+
+        `state` may leave parameters out, and has a dtype's name in place of each moment. Applying
+        it gives the optimizer tensors of those dtypes, with any values, and no other moments.
+        Raise `ValueError` if the state does not fit.
+        """
 
     @required
     def xb_no_grad(self) -> AbstractContextManager[Any]:

@@ -105,7 +105,9 @@ def _job(harness: type, world_size: int) -> list[tuple[dict[str, str | None], st
         except AssertionError as hang:
             outputs = [str(hang)] * world_size
         files = [Path(folder, f"{rank}.json") for rank in range(world_size)]
-        results = [json.loads(file.read_text()) if file.exists() else {} for file in files]
+        results: list[Any] = [
+            json.loads(file.read_text()) if file.exists() else {} for file in files
+        ]
         return list(zip(results, outputs, strict=True))
 
 

@@ -29,7 +29,7 @@ class DataContract(Contract):
         return [self.values(batch) for batch in batches]
 
     def _steps(self, size: int, dataset: Any, state: Any = None, **options: Any) -> list[list[Any]]:
-        """Return each step's samples over `size` ranks, which an indexed pass needs no group for."""
+        """Return each step's samples over `size` ranks; such a pass needs no group."""
         ranks = []
         for rank in range(size):
             with pytest.MonkeyPatch.context() as patch:

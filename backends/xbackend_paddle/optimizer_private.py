@@ -1,0 +1,269 @@
+"""Reading and writing the state of Paddle's optimizers, all of which is private API.
+
+Their public `state_dict` goes by generated names, which swap silently when layers are reordered.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.optimizer import LBFGS, SGD, Adam, AdamW, Momentum
+from paddle.regularizer import L2Decay
+
+from xbackend import UnsupportedError
+from xbackend.hookspecs.train import OptimizerState, ParameterState
+from xbackend_paddle import private
+
+_PORTABLE_NAMES = {
+    "velocity": "momentum_buffer",
+    "moment1": "exp_avg",
+    "moment2": "exp_avg_sq",
+    "moment2_max": "max_exp_avg_sq",
+}
+_POWERS = ("beta1_pow_acc", "beta2_pow_acc")  # beta ** (steps + 1), in place of a count of steps
+_MASTER = "master_weight"
+
+
+class _Group:
+    """Options live in a group's dict or, for an optimizer without groups, in its attributes."""
+
+    def __init__(self, optimizer: Any, options: dict[str, Any] | None) -> None:
+        self.optimizer, self.options = optimizer, options
+        self.parameters = optimizer._param_groups if options is None else options["params"]
+
+    def __getitem__(self, key: str) -> Any:
+        own = self.options or {}
+        return own[key] if key in own else getattr(self.optimizer, f"_{key}")
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if self.options is None:
+            setattr(self.optimizer, f"_{key}", value)
+        else:
+            self.options[key] = value
+
+    def is_exempt(self, parameter: Any) -> bool:
+        decays = getattr(self.optimizer, "_apply_decay_param_fun", None)
+        return decays is not None and not decays(parameter.name)
+
+    def regularizer(self, parameter: Any) -> Any:
+        return getattr(parameter, "regularizer", None) or self.optimizer.regularization
+
+    def decay(self, parameter: Any) -> float | None:
+        """Return a parameter's weight decay, or None if it is of a kind that torch lacks."""
+        kind, regularizer = type(self.optimizer), self.regularizer(parameter)
+        if kind is AdamW:
+            shared = 0.0 if self.is_exempt(parameter) else float(self["weight_decay"])
+            return None if regularizer else shared
+        if regularizer is None:
+            return float(self["regularization_coeff"]) if kind is Momentum else 0.0
+        return float(regularizer._coeff) if isinstance(regularizer, L2Decay) else None
+
+    def kind(self) -> str | None:
+        optimizer, kind = self.optimizer, type(self.optimizer)
+        if kind not in (SGD, Momentum, Adam, AdamW) or getattr(optimizer, "_lr_ratio", None):
+            return None
+        if optimizer._multi_precision and any("16" in str(p.dtype) for p in self.parameters):
+            return None
+        if None in map(self.decay, self.parameters):
+            return None
+        if kind is Momentum:
+            name = f"sgd with {'nesterov ' if self['use_nesterov'] else ''}momentum"
+            return name if self["rescale_grad"] == 1 else None
+        return kind.__name__.lower() + (
+            " with amsgrad" if getattr(optimizer, "_amsgrad", 0) else ""
+        )
+
+    def settings(self, parameter: Any, portable: bool) -> dict[str, Any]:
+        scale = (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
+        found: dict[str, Any] = {"lr_scale": float(scale)}
+        if portable:
+            found["weight_decay"] = self.decay(parameter)
+            if isinstance(self.optimizer, (Adam, AdamW)):
+                found["betas"] = (float(self["beta1"]), float(self["beta2"]))
+                found["eps"] = float(self["epsilon"])
+            else:
+                found["momentum"] = (
+                    float(self["momentum"]) if type(self.optimizer) is Momentum else 0.0
+                )
+        return found
+
+
+def _groups(optimizer: Any) -> list[_Group]:
+    entries = optimizer._param_groups
+    return [_Group(optimizer, g) for g in (entries if type(entries[0]) is dict else [None])]
+
+
+def _masters(optimizer: Any) -> dict[str, Any]:
+    masters: dict[str, Any] = getattr(optimizer, "_master_weights", {})
+    return masters
+
+
+def _slots(optimizer: Any, parameter: Any) -> dict[str, Any]:
+    master = _masters(optimizer).get(parameter.name)
+    owner = (parameter if master is None else master).name
+    prefix = f"{optimizer._name}_" if optimizer._name else ""
+    found = {
+        key.removeprefix(prefix): tensors[owner]
+        for key, tensors in optimizer._accumulators.items()
+        if owner in tensors
+    }
+    return found if master is None else {**found, _MASTER: master}
+
+
+def _steps_taken(slots: dict[str, Any], betas: tuple[float, float]) -> int:
+    power, beta = max(
+        zip((slots[key].numpy() for key in _POWERS), betas, strict=True), key=lambda pair: pair[1]
+    )
+    if not beta:
+        return 1
+    # Once the power has underflowed, the bias correction is 1 for this and any higher count.
+    value = max(float(power.item()), float(np.finfo(power.dtype).tiny))
+    return round(math.log(value) / math.log(power.dtype.type(beta))) - 1
+
+
+def describe(optimizer: Any) -> OptimizerState:
+    """Return an optimizer's state."""
+    name = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
+    wraps = private.inner_optimizer(optimizer) is not optimizer or hasattr(
+        optimizer, "inner_optimizer"
+    )
+    if wraps or private.is_group_sharded(optimizer):
+        raise UnsupportedError(
+            f"This {name} is sharded or wraps another, and its state has no portable form. "
+            "Save it with Paddle's own tools."
+        )
+    if optimizer._accumulators_holder and not any(optimizer._accumulators.values()):
+        _create_slots(
+            optimizer, [p for p in private.optimized_parameters(optimizer) if not p.stop_gradient]
+        )
+    groups = _groups(optimizer)
+    kinds = {group.kind() for group in groups}
+    kind = kinds.pop() if len(kinds) == 1 else None
+    parameters = []
+    for group in groups:
+        for parameter in group.parameters:
+            slots, settings = _slots(optimizer, parameter), group.settings(parameter, bool(kind))
+            rest = {k: v for k, v in slots.items() if k in _POWERS or v.shape != parameter.shape}
+            names = _PORTABLE_NAMES if kind else {}
+            moments = {names.get(k, k): v for k, v in slots.items() if k not in rest}
+            step = _steps_taken(slots, settings["betas"]) if slots and "betas" in settings else None
+            parameters.append(ParameterState(parameter, settings, moments, step, rest))
+    native: dict[str, Any] = {}
+    if private.has_scheduler(optimizer):
+        scheduler = optimizer._learning_rate
+        native["scheduler"] = (type(scheduler).__name__, scheduler.state_dict())
+    if isinstance(optimizer, LBFGS):
+        native["history"] = {key: dict(value) for key, value in optimizer.state.items()}
+    return OptimizerState(
+        kind or name, kind is not None, float(optimizer.get_lr()), parameters, native
+    )
+
+
+def prepare(optimizer: Any, state: OptimizerState) -> Callable[[], None]:
+    """Check that the optimizer can take the saved settings, and return what applies `state`."""
+    native = state.native or {}
+    if private.has_scheduler(optimizer):
+        name = type(optimizer._learning_rate).__name__
+        if native.get("scheduler", (None,))[0] != name:
+            raise ValueError(f"its scheduler, Paddle's {name}, is not the one that was saved")
+    saved = {id(entry.parameter): entry for entry in state.parameters}
+    changes = []
+    for group in _groups(optimizer):
+        entries = [saved[id(p)] for p in group.parameters if id(p) in saved]
+        shared = dict(_shared_options(group, entries)) if state.is_portable else {}
+        changes.append((group, entries, shared))
+
+    def apply() -> None:
+        optimizer._accumulators_holder = {}
+        if private.has_scheduler(optimizer):
+            optimizer._learning_rate.set_state_dict(native["scheduler"][1])
+        else:
+            optimizer.set_lr(state.lr)
+        if "history" in native:
+            optimizer.state.clear()
+            optimizer.state.update(native["history"])
+        for group, entries, shared in changes:
+            for key, value in shared.items():
+                group[key] = value
+            for entry in entries:
+                _apply_own_settings(group, entry)
+                _install(optimizer, entry)
+
+    return apply
+
+
+def _shared_options(group: _Group, entries: list[ParameterState]) -> Iterator[tuple[str, Any]]:
+    """Yield the options that the group's members share, under Paddle's names."""
+    kind = type(group.optimizer)
+    wanted: dict[str, set[float]] = {}
+    for parameter, settings, *_ in entries:
+        options = {"momentum": settings["momentum"]} if kind is Momentum else {}
+        if "betas" in settings:
+            options = dict(
+                zip(
+                    ("beta1", "beta2", "epsilon"),
+                    (*settings["betas"], settings["eps"]),
+                    strict=True,
+                )
+            )
+        if kind is AdamW and not group.is_exempt(parameter):
+            options["weight_decay"] = settings["weight_decay"]
+        elif kind is AdamW and settings["weight_decay"]:
+            raise ValueError(
+                "its apply_decay_param_fun exempts a parameter that was saved with decay"
+            )
+        for key, value in options.items():
+            wanted.setdefault(key, set()).add(value)
+    for key, values in wanted.items():
+        if len(values) > 1:
+            raise ValueError(
+                f"one of its groups has parameters that were saved with {key} {sorted(values)}"
+            )
+        yield key, values.pop()
+
+
+def _apply_own_settings(group: _Group, entry: ParameterState) -> None:
+    parameter, scale, decay = (
+        entry.parameter,
+        entry.settings["lr_scale"],
+        entry.settings.get("weight_decay"),
+    )
+    parameter.optimize_attr["learning_rate"] = scale
+    if group.options is not None:
+        group["learning_rate"] = scale
+    if decay is not None and decay != group.decay(parameter):
+        parameter.regularizer = L2Decay(decay)  # it overrides the group's and the optimizer's
+        if group.options is not None:
+            group["weight_decay"] = decay
+
+
+def _create_slots(optimizer: Any, parameters: list[Any]) -> None:
+    if optimizer.helper is None:
+        optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
+    with paddle.no_grad():
+        block = paddle.base.framework.default_main_program().global_block()
+        optimizer._create_accumulators(block, parameters)
+
+
+def _install(optimizer: Any, entry: ParameterState) -> None:
+    parameter = entry.parameter
+    if not (entry.moments or entry.native):
+        master = _masters(optimizer).pop(parameter.name, parameter)
+        for tensors in optimizer._accumulators.values():
+            tensors.pop(master.name, None)
+        optimizer._already_create_accumulator.discard(parameter.name)
+        return
+    if not _slots(optimizer, parameter):
+        _create_slots(optimizer, [parameter])
+    slots = _slots(optimizer, parameter)
+    values = {key: tensor.numpy() for key, tensor in (entry.native or {}).items()}
+    if entry.native is None and entry.step is not None:
+        for key, beta in zip(_POWERS, entry.settings["betas"], strict=True):
+            like = slots[key].numpy()
+            values[key] = np.full_like(like, float(like.dtype.type(beta)) ** (entry.step + 1))
+    for key, value in values.items():
+        slots[key].copy_(paddle.to_tensor(value, place=slots[key].place), True)

@@ -1,0 +1,160 @@
+"""Reading and writing the rates and the state of torch's optimizers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from xbackend import UnsupportedError
+from xbackend.hookspecs.train import OptimizerState, ParameterState
+from xbackend_torch import private
+
+# torch has a rate per group and no base rate, so each group records how it relates to the base.
+BASE_LR, LR_SCALE = "xbackend_base_lr", "xbackend_lr_scale"
+
+_SETTINGS = ("weight_decay", "momentum", "betas", "eps")
+# Not stored with a group: its members, its rate, and how this process happens to compute a step.
+_UNSTORED = {"params", "param_names", "lr", BASE_LR, LR_SCALE}
+_UNSTORED |= {"foreach", "fused", "capturable", "differentiable"}
+
+
+def learning_rates(optimizer: Any) -> tuple[float, list[float]]:
+    """Return the base rate and each group's ratio to it, whoever set the groups' rates last."""
+    groups = optimizer.param_groups
+    rates = [float(group.get("lr") or 0) for group in groups]
+    known = [
+        (rate, group) for rate, group in zip(rates, groups, strict=True) if group.get(LR_SCALE)
+    ]
+    if known:
+        rate, group = known[0]
+        unchanged = math.isclose(rate, group[BASE_LR] * group[LR_SCALE], rel_tol=1e-6)
+        base = group[BASE_LR] if unchanged else rate / group[LR_SCALE]
+    else:  # the constructor's rate, if a group began with it; else the first rate that is not 0
+        began = [group.get("initial_lr", rate) for rate, group in zip(rates, groups, strict=True)]
+        default = optimizer.defaults.get("lr")
+        base = (
+            rates[began.index(default)]
+            if default and default in began
+            else next(filter(None, rates), 0.0)
+        )
+    scales = []
+    for rate, group in zip(rates, groups, strict=True):
+        scale = group.get(LR_SCALE, 1.0)
+        holds = not base or math.isclose(rate, base * scale, rel_tol=1e-6)
+        scales.append(scale if holds else rate / base)
+    return base, scales
+
+
+def set_rate(group: dict[str, Any], base: float, scale: float, exact: float | None = None) -> None:
+    """Set a group's rate to `base * scale`, or to the `exact` value that those stand for."""
+    group[BASE_LR], group[LR_SCALE] = base, scale
+    rate = base * scale if exact is None else exact
+    if isinstance(group["lr"], torch.Tensor):  # compiled and captured steps hold on to it
+        group["lr"].fill_(rate)
+    else:
+        group["lr"] = rate
+
+
+def _portable_kind(optimizer: Any, group: dict[str, Any]) -> str | None:
+    if group.get("maximize") or group.get("dampening"):
+        return None
+    if type(optimizer) is torch.optim.SGD:
+        with_momentum = f"sgd with {'nesterov ' if group['nesterov'] else ''}momentum"
+        return with_momentum if group["momentum"] else "sgd"
+    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+        decoupled = type(optimizer) is torch.optim.AdamW or group.get("decoupled_weight_decay")
+        return ("adamw" if decoupled else "adam") + (" with amsgrad" if group["amsgrad"] else "")
+    return None
+
+
+def _plain(setting: Any) -> Any:
+    return tuple(map(float, setting)) if isinstance(setting, (tuple, list)) else float(setting)
+
+
+def describe(optimizer: Any) -> OptimizerState:
+    """Return an optimizer's state."""
+    name = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
+    if type(optimizer).state_dict is not torch.optim.Optimizer.state_dict:
+        raise UnsupportedError(
+            f"{name} keeps its state in a way of its own. Save the optimizer inside it, or pass "
+            "an object whose state_dict() and load_state_dict() hand over to it."
+        )
+    groups = optimizer.param_groups
+    kinds = {_portable_kind(optimizer, group) for group in groups}
+    kind = kinds.pop() if len(kinds) == 1 else None
+    base, scales = learning_rates(optimizer)
+    parameters = []
+    for group, scale in zip(groups, scales, strict=True):
+        settings = {key: _plain(group[key]) for key in _SETTINGS if kind and key in group}
+        options = {key: value for key, value in group.items() if key not in _UNSTORED}
+        for parameter in group["params"]:
+            if private.is_fsdp1_parameter(parameter):
+                raise UnsupportedError(
+                    "The optimizer of an FSDP1 model holds flat shards, which have no portable "
+                    "form. Wrap the model with xb.train.wrap(model, 'fsdp') instead."
+                )
+            own = optimizer.state.get(parameter, {})
+            moments = {
+                key: value
+                for key, value in own.items()
+                if key != "step" and torch.is_tensor(value) and value.shape == parameter.shape
+            }
+            rest = {key: value for key, value in own.items() if key not in moments}
+            step = int(own["step"]) if kind and "step" in own else None
+            native = {"group": options, "lr": float(group.get("lr") or 0), "state": rest}
+            parameters.append(
+                ParameterState(parameter, {**settings, "lr_scale": scale}, moments, step, native)
+            )
+    shared = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
+    return OptimizerState(kind or name, kind is not None, base, parameters, {"state": shared})
+
+
+def prepare(optimizer: Any, state: OptimizerState) -> Callable[[], None]:
+    """Check that each group's members agree on its settings, and return what applies `state`."""
+    saved = {id(entry.parameter): entry for entry in state.parameters}
+    members = [
+        [saved[id(parameter)] for parameter in group["params"] if id(parameter) in saved]
+        for group in optimizer.param_groups
+    ]
+    for index, entries in enumerate(members):
+        for entry in entries:
+            if entry.settings != entries[0].settings:
+                raise ValueError(
+                    f"its group {index} has parameters that were saved with different settings: "
+                    f"{entries[0].settings} and {entry.settings}"
+                )
+    scales = learning_rates(optimizer)[1]
+
+    def apply() -> None:
+        for group, entries, scale in zip(optimizer.param_groups, members, scales, strict=True):
+            native = entries[0].native if entries else None
+            settings = dict(entries[0].settings) if entries else {"lr_scale": scale}
+            scale = settings.pop("lr_scale")
+            if group.get("lr") is not None:
+                set_rate(group, state.lr, scale, native["lr"] if native else None)
+            group.update(native["group"] if native else settings)
+            for entry in entries:
+                _install(optimizer, group, entry)
+        optimizer.state.update(state.native["state"] if state.native else {})
+
+    return apply
+
+
+def _install(optimizer: Any, group: dict[str, Any], entry: ParameterState) -> None:
+    parameter = entry.parameter
+    earlier = optimizer.state.pop(parameter, {})
+    own = dict(entry.native["state"]) if entry.native else {}
+    if entry.step is not None:
+        step = own.get("step", torch.tensor(float(entry.step), dtype=torch.float32))
+        own["step"] = step.to(
+            parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+        )
+    for key, dtype_name in entry.moments.items():
+        dtype = getattr(torch, dtype_name) if entry.native else parameter.dtype
+        fits = torch.is_tensor(earlier.get(key)) and earlier[key].dtype == dtype
+        own[key] = earlier[key] if fits else torch.empty_like(parameter, dtype=dtype)
+    if own:
+        optimizer.state[parameter] = own

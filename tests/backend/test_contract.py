@@ -1,0 +1,15 @@
+"""The contract suite, run as an outsider would run it."""
+
+import importlib
+
+import xbackend
+from programs import selected_backend
+from xbackend.testing import contract_suite
+
+NAME = selected_backend()
+HARNESS = getattr(importlib.import_module(f"xbackend_{NAME}.harness"), f"{NAME.title()}Harness")
+globals().update(contract_suite(HARNESS()))
+
+
+def test_no_group_is_left_out():
+    assert xbackend.get().capabilities == {"core", "dist", "train", "data", "state"}

@@ -1,0 +1,147 @@
+"""Checkpoints from one framework, resumed on the other."""
+
+import importlib
+import random
+
+import numpy as np
+import pytest
+
+import xbackend
+from xbackend import Checkpoints
+
+BACKENDS = {name: xbackend.get(name) for name in ("torch", "paddle")}
+torch, paddle = map(importlib.import_module, BACKENDS)
+BOTH_WAYS = pytest.mark.parametrize(("first", "second"), [("torch", "paddle"), ("paddle", "torch")])
+X = np.random.RandomState(0).randn(5, 3, 4).astype("f")
+
+
+def build_model(name, order=1):
+    nn = importlib.import_module(name).nn
+    makers = {
+        "square": lambda: nn.Linear(4, 4),
+        "twin": lambda: nn.Linear(4, 4),
+        "frozen": lambda: nn.Linear(4, 4),
+        "norm": lambda: nn.LayerNorm([3, 4]),
+        "attention": lambda: (
+            nn.MultiheadAttention(4, 2, batch_first=True)
+            if name == "torch"
+            else nn.MultiHeadAttention(4, 2)
+        ),
+    }
+    layers = {key: make() for key, make in list(makers.items())[::order]}
+    model = (nn.ModuleDict if name == "torch" else nn.LayerDict)(layers)
+    BACKENDS[name].train.set_trainable(model["frozen"], False)
+    return model
+
+
+def losses(name, job, count):
+    xb, model, found = BACKENDS[name], job["model"], []
+    for _ in range(count):
+        x = model["norm"](model["twin"](model["frozen"](model["square"](xb.to_tensor(X)).tanh())))
+        y = model["attention"](x, x, x)
+        loss = (((y[0] if name == "torch" else y) - x - 1) ** 2).mean()
+        loss.backward()
+        xb.train.step(job["optimizer"])
+        found.append(float(xb.to_numpy(loss)))
+    return found
+
+
+def build(name, kind="adamw", order=1, **options):
+    model = build_model(name, order)
+    options = {
+        "lr": 0.02,
+        "weight_decay": 0.1,
+        "eps": 1e-4,
+        "no_decay": ["bias", "norm"],
+        **options,
+    }
+    groups = [{"params": "^twin", "lr_scale": 0.3}]
+    return {
+        "model": model,
+        "optimizer": BACKENDS[name].train.optimizer(model, kind, groups=groups, **options),
+    }
+
+
+@pytest.mark.parametrize("second", BACKENDS)
+@pytest.mark.parametrize("first", BACKENDS)
+@pytest.mark.parametrize(("kind", "momentum"), [("sgd", 0.9), ("adam", 0), ("adamw", 0)])
+def test_the_loss_goes_on_whatever_the_order_of_the_layers(tmp_path, first, second, kind, momentum):
+    BACKENDS[first].seed(0)
+    job = build(first, kind, momentum=momentum)
+    losses(first, job, 5)
+    BACKENDS[first].train.set_lr(job["optimizer"], 0.01)
+    Checkpoints(BACKENDS[first], tmp_path).save(5, job)
+    expected = losses(first, job, 10)
+    job = build(second, kind, order=-1, momentum=momentum, lr=1)
+    assert Checkpoints(BACKENDS[second], tmp_path).restore(job).exact == (first == second)
+    assert losses(second, job, 10) == pytest.approx(
+        expected, rel=0, abs=0 if first == second else 1e-5
+    )
+
+
+def hand_built(name):
+    model = build_model(name)
+    if name == "paddle":
+        decayed = {p.name for p in model.parameters() if p is not model["twin"].bias}
+        optimizer = paddle.optimizer.AdamW(
+            0.02,
+            epsilon=1e-4,
+            parameters=model.parameters(),
+            apply_decay_param_fun=decayed.__contains__,
+            weight_decay=0.3,
+        )
+    else:
+        rest = [p for p in model.parameters() if p.requires_grad and p is not model["twin"].bias]
+        groups = [{"params": [model["twin"].bias], "weight_decay": 0}, {"params": rest}]
+        optimizer = torch.optim.AdamW(groups, 0.02, eps=1e-4, weight_decay=0.3)
+    return {"model": model, "optimizer": optimizer}
+
+
+@BOTH_WAYS
+def test_optimizers_that_users_built(tmp_path, first, second):
+    BACKENDS[first].seed(0)
+    job = hand_built(first)
+    losses(first, job, 3)
+    Checkpoints(BACKENDS[first], tmp_path).save(3, job)
+    expected = losses(first, job, 5)
+    job = hand_built(second)
+    Checkpoints(BACKENDS[second], tmp_path).restore(job)
+    assert losses(second, job, 5) == pytest.approx(expected, abs=1e-5)
+
+
+def unportable(name):
+    model = build_model(name)
+    if name == "torch":
+        optimizer = torch.optim.RMSprop(model.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    else:
+        optimizer = paddle.optimizer.RMSProp(0.1, parameters=model.parameters())
+        scheduler = paddle.optimizer.lr.StepDecay(0.1, 2)
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+
+@BOTH_WAYS
+def test_what_cannot_cross_is_refused_by_name(tmp_path, first, second):
+    Checkpoints(BACKENDS[first], tmp_path).save(1, unportable(first))
+    checkpoints, job = Checkpoints(BACKENDS[second], tmp_path), unportable(second)
+    for name, words in (
+        ("optimizer", "RMS[pP]rop"),
+        ("scheduler", "StepLR.*StepDecay|StepDecay.*StepLR"),
+    ):
+        with pytest.raises(xbackend.UnsupportedError, match=f"'{name}'.*({words})"):
+            checkpoints.restore({"model": job["model"], name: job[name]})
+    assert checkpoints.restore({"model": job["model"]}).step == 1
+
+
+@BOTH_WAYS
+def test_generators_are_reseeded_repeatably(tmp_path, first, second):
+    for step in (1, 2):
+        Checkpoints(BACKENDS[first], tmp_path).save(step, {})
+    drawn = []
+    for step in (1, 1, 2):
+        Checkpoints(BACKENDS[second], tmp_path).restore({}, step=step)
+        drawn.append(
+            {random.random(), np.random.rand(), float(importlib.import_module(second).rand([]))}
+        )
+    assert drawn[0] == drawn[1]
+    assert drawn[0].isdisjoint(drawn[2])

@@ -1,0 +1,80 @@
+"""What is public can never be withdrawn, so a change to these lists must be deliberate."""
+
+import importlib
+import inspect
+import pkgutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import xbackend
+import xbackend.testing
+from programs import python
+
+PINNED = Path(__file__).parents[1] / "fixtures" / "public_api.txt"
+
+
+def signature(thing):
+    parameters = inspect.signature(thing).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    return str(inspect.Signature(bare))
+
+
+def members(name, thing):
+    if inspect.isfunction(thing):
+        yield name + signature(thing)
+    elif not inspect.isclass(thing) or issubclass(thing, Exception):
+        yield name
+    else:
+        fields = [*getattr(thing, "_fields", ()), *getattr(thing, "__dataclass_fields__", ())]
+        own_init = not fields and inspect.isfunction(vars(thing).get("__init__"))
+        made_for_users = own_init and thing.__name__ not in ("Backend", "Dist", "Train")
+        yield name + (signature(thing) if made_for_users else "")
+        for key in sorted({*fields, *vars(thing)}):
+            value = getattr(thing, key, None)
+            if not key.startswith("_"):
+                yield f"{name}.{key}{signature(value) if inspect.isfunction(value) else ''}"
+
+
+def public_api():
+    from xbackend._front.dist import Dist
+    from xbackend._front.train import Train
+
+    found = [f"xbackend.{each.name}" for each in pkgutil.iter_modules(xbackend.__path__)]
+    for package in (xbackend.hookspecs, xbackend.testing):
+        found += [
+            f"{package.__name__}.{each.name}" for each in pkgutil.iter_modules(package.__path__)
+        ]
+    for name in sorted(name for name in ["xbackend", *found] if "._" not in name):
+        module = importlib.import_module(name)
+        for key in sorted(module.__all__):
+            yield from members(f"{name}.{key}", getattr(module, key))
+    yield from members("xb.dist", Dist)
+    yield from members("xb.train", Train)
+
+
+def test_the_public_api_is_pinned():
+    assert list(public_api()) == PINNED.read_text().splitlines()
+
+
+def test_importing_is_light_and_silent(tmp_path):
+    source = """
+        import sys, xbackend
+        xbackend.available(), xbackend.topology(), xbackend.derive_seed(1)
+        assert not {"torch", "paddle", "numpy"} & set(sys.modules)
+    """
+    assert python(source, cwd=tmp_path, HOME=tmp_path) == ""
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_module_hides_a_function():
+    for module in pkgutil.walk_packages(xbackend.__path__, "xbackend."):
+        importlib.import_module(module.name)
+    assert all(map(inspect.isfunction, (xbackend.topology, xbackend.trace, xbackend.retry)))
+    with pytest.raises(AttributeError):
+        _ = xbackend.nothing
+
+
+if __name__ == "__main__":  # rewrites the list, after an addition
+    sys.stdout.write("\n".join(public_api()) + "\n")

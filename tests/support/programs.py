@@ -1,0 +1,48 @@
+"""Running small programs in new interpreters, with packages that a test has made up."""
+
+import os
+import sys
+import textwrap
+from pathlib import Path
+
+from xbackend.testing._launching import run_together
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*arguments, cwd=None, timeout=240, **variables):
+    """Run python with `arguments`; return its exit code and all of its output."""
+    extra = {name: str(value) for name, value in variables.items()}
+    return run_together([sys.executable, *map(str, arguments)], [extra], timeout, cwd)[0]
+
+
+def python(source, **options):
+    """Run `source`, which must succeed, and return its output."""
+    done = run("-c", textwrap.dedent(source), **options)
+    assert done.code == 0, done.output
+    return done.output
+
+
+def write(path, source):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def install(folder, group, name, target):
+    """Declare an entry point, as installing a package into `folder` would."""
+    info = folder / f"made_up_{name}-1.0.dist-info"
+    write(info / "METADATA", f"Metadata-Version: 2.1\nName: made-up-{name}\nVersion: 1.0\n")
+    write(info / "entry_points.txt", f"[{group}]\n{name} = {target}\n")
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def selected_backend():
+    """Name the framework that this test environment is for."""
+    return os.environ["XBACKEND"]

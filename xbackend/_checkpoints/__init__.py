@@ -1,0 +1,5 @@
+"""Checkpoints of live objects, across ranks and frameworks. `_store` is the disk below them."""
+
+from xbackend._checkpoints.checkpoints import Checkpoints, Restored
+
+__all__ = ["Checkpoints", "Restored"]

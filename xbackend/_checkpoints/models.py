@@ -1,0 +1,65 @@
+"""A model in a checkpoint: portable weights, and the buffers in which ranks differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from xbackend._base.errors import InvalidValueError
+from xbackend._checkpoints.ranks import Ranks
+from xbackend._checkpoints.values import attach, checksum, detach, unread
+from xbackend._formats.lazy import HeldArray
+from xbackend._formats.safetensors_files import PORTABLE_METADATA
+from xbackend._store import Checkpoint, Entry
+from xbackend._weights.loading import apply
+from xbackend._weights.matching import match
+from xbackend._weights.plans import Plan
+from xbackend._weights.sources import Source
+
+
+def model_entry(plan: Plan, path: str) -> Entry:
+    """Describe a model as this rank has it. Local, and it reads no weight."""
+    extra = {name: layer.get_extra_state() for name, layer in plan.extra_state.items()}
+    state = {"extra_state": detach(plan.xb, extra, f"the extra state in {path}").storable()}
+    return Entry("model", plan.laid_out(plan.values(), "torch"), state, PORTABLE_METADATA, path)
+
+
+def differing_buffers(ranks: Ranks, plan: Plan) -> list[dict[str, Any]]:
+    """Return each rank's untrained weights that are not rank 0's, such as norm statistics."""
+    xb = plan.xb
+    if ranks.size == 1 or "train" not in xb.capabilities:
+        return []
+    trained = xb._hooks.xb_trainable(parameters=[w.tensors[0] for w in plan.weights.values()])
+    values = {k: v for (k, v), flag in zip(plan.values().items(), trained, strict=True) if not flag}
+    if not values:
+        return []
+    sums = ranks.gather(lambda: {name: checksum(value) for name, value in values.items()})
+    own = [name for name in values if sums[ranks.rank][name] != sums[0].get(name)]
+    return ranks.gather(lambda: {name: values[name].read() for name in own})
+
+
+def prepare_model(
+    plan: Plan, checkpoint: Checkpoint, name: str, rank: int | None
+) -> tuple[Callable[[], None], dict[str, Any]]:
+    """Check the weights; return what loads them, and the layers' extra state.
+
+    `rank` is None unless the checkpoint has a state of this rank's own.
+    """
+    state, arrays = checkpoint.state(name, unread), checkpoint.arrays(name)
+    if rank is not None and state.get("buffers"):
+        arrays.update({key: HeldArray.of(value) for key, value in state["buffers"][rank].items()})
+    found = match(
+        plan, Source(f"{name!r} of step {checkpoint.step}", arrays, "torch", True), strict=False
+    )
+    if not found.report.ok:
+        raise InvalidValueError(
+            f"The weights in {checkpoint.folder} do not fit objects[{name!r}].\n{found.report}\n"
+            "Build the model as it was saved, or take what fits with load_weights(strict=False)."
+        )
+    extra = attach(plan.xb, state["extra_state"])
+    if extra.keys() != plan.extra_state.keys():
+        raise InvalidValueError(
+            f"objects[{name!r}] was saved with extra state in the layers {sorted(extra)}, and has "
+            f"it in {sorted(plan.extra_state)} now. Take just the weights with load_weights()."
+        )
+    return lambda: apply(plan, found.values), extra

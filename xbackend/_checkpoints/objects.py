@@ -1,0 +1,82 @@
+"""The named objects of a save or a restore, sorted by kind."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from xbackend._base.errors import InvalidTypeError, InvalidValueError
+from xbackend._checkpoints.models import model_entry
+from xbackend._checkpoints.optimizers import optimizer_entry
+from xbackend._checkpoints.stateful import setter_of
+from xbackend._checkpoints.values import Detached, detach
+from xbackend._front import registry
+from xbackend._front.backend import Backend
+from xbackend._store import Entry
+from xbackend._weights.live import model_backend
+from xbackend._weights.planning import open_plan
+from xbackend._weights.plans import Plan
+
+RESERVED = "xbackend."
+
+
+def path_of(name: str) -> str:
+    """Return what errors call the object of that name."""
+    return f"objects[{name!r}]"
+
+
+class Objects:
+    """Checks the objects. They are in name order, which is the same on every rank."""
+
+    def __init__(self, xb: Backend, objects: Mapping[str, Any]) -> None:
+        if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
+            raise InvalidTypeError(
+                'objects must map names to objects, such as {"model": model, "optimizer": opt}.'
+            )
+        self._xb = xb
+        self.things = dict(sorted(objects.items()))
+        self.kinds = {name: self._kind(name, thing) for name, thing in self.things.items()}
+
+    def _kind(self, name: str, thing: Any) -> str:
+        xb = self._xb
+        if name.startswith(RESERVED):
+            raise InvalidValueError(
+                f"Names that begin with {RESERVED!r} are taken. Rename {name!r}."
+            )
+        if (maker := registry.maker_of(type(thing))) not in (None, xb.name):
+            raise InvalidTypeError(
+                f"{path_of(name)} belongs to {maker}, and these checkpoints to {xb.name}. "
+                "Give it a Checkpoints of its own backend."
+            )
+        if model_backend(xb.unwrap(thing)) is not None:
+            return "model"
+        if "train" in xb.capabilities and xb._hooks.xb_is_optimizer(candidate=thing):
+            return "optimizer"
+        setter_of(thing, path_of(name))
+        return "state"
+
+    def of_kind(self, kind: str) -> dict[str, Any]:
+        """Return the objects of one kind."""
+        return {name: thing for name, thing in self.things.items() if self.kinds[name] == kind}
+
+    def open_plans(self, stack: ExitStack, *, writable: bool = False) -> dict[str, Plan]:
+        """Return each model's plan, valid until `stack` closes. Collective if one is sharded."""
+        return {
+            name: stack.enter_context(open_plan(self._xb, model, writable=writable))
+            for name, model in self.of_kind("model").items()
+        }
+
+    def entries(self, plans: Mapping[str, Plan]) -> dict[str, Entry]:
+        """Describe the models and the optimizers, as this rank has them."""
+        entries = {name: model_entry(plan, path_of(name)) for name, plan in plans.items()}
+        for name, optimizer in self.of_kind("optimizer").items():
+            entries[name] = optimizer_entry(self._xb, optimizer, plans, path_of(name))
+        return entries
+
+    def states(self) -> dict[str, Detached]:
+        """Return this rank's state of each other object."""
+        return {
+            name: detach(self._xb, thing.state_dict(), f"{path_of(name)}.state_dict()")
+            for name, thing in self.of_kind("state").items()
+        }
