@@ -8,13 +8,14 @@ size during the load, less the size before it; it is read from /proc, so this ne
 
 import argparse
 import json
-import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from measuring import forget_peak, resident
 
 import xbackend
 
@@ -25,10 +26,6 @@ METHODS = {
     "load_weights from .pt": "model.pt",
     "load_weights from .safetensors": "model.safetensors",
 }
-
-
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def write_files(folder, layers):
@@ -57,7 +54,7 @@ def measure(method, folder, layers):
     xbackend.get("paddle")
     load_weights = xbackend.load_weights
     path = folder / METHODS[method]
-    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
+    forget_peak()
     before, start = resident("VmRSS"), time.perf_counter()
     if method.startswith("load_weights"):
         load_weights(model, path)

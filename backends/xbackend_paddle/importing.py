@@ -10,6 +10,7 @@ import threading
 import warnings
 from types import ModuleType
 
+_LOG_LEVEL = "GLOG_minloglevel"
 _TAKEN_OVER = ("SIGTERM", "SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
 
 
@@ -31,14 +32,14 @@ def import_paddle() -> ModuleType:
     # Its native code reports each connection on stderr, unless this is set while it loads.
     quiet = not any(name.startswith("GLOG_") for name in os.environ)
     if quiet:
-        os.environ["GLOG_minloglevel"] = "1"  # noqa: SIM112
+        os.environ[_LOG_LEVEL] = "1"
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "No ccache found")  # only custom operators need it
             return importlib.import_module("paddle")
     finally:
         if quiet:
-            del os.environ["GLOG_minloglevel"]
+            del os.environ[_LOG_LEVEL]
         root.setLevel(level)
         root.handlers[:] = log_handlers
         for number, handler in handlers.items():

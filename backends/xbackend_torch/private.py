@@ -48,6 +48,23 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+class FixedBucketsDDP(torch.nn.parallel.DistributedDataParallel):
+    """DDP whose gradient buckets are the same in every step.
+
+    DDP lays its buckets out anew after its first step. From three ranks up, a gradient's place in
+    its bucket decides the order in which it is summed, so a resumed run would round differently.
+    """
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.reducer._push_all_rebuilt_params()
+        self._has_rebuilt_buckets = self.reducer._rebuild_buckets()
+
+    def _build_parameters_for_reducer(self) -> tuple[list[Any], list[bool]]:
+        parameters, sparse = super()._build_parameters_for_reducer()
+        return parameters[::-1], sparse[::-1]  # as gradients arrive, so that sending overlaps
+
+
 def is_fsdp1_parameter(parameter: Any) -> bool:
     """Tell whether FSDP1 has flattened and sharded this parameter."""
     return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")

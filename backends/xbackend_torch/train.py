@@ -22,6 +22,9 @@ _NORMS = (private.BatchNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 @hookimpl
 def xb_wrap(model: Any, strategy: str, device: Device, find_unused_parameters: bool) -> Any:
     if strategy == "ddp":
+        # Looking for unused parameters fixes the buckets too, and two ranks sum alike in any order.
+        if not find_unused_parameters and torch.distributed.get_world_size() > 2:
+            return private.FixedBucketsDDP(model)
         return nn.parallel.DistributedDataParallel(
             model, find_unused_parameters=find_unused_parameters
         )

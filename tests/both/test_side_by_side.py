@@ -108,7 +108,7 @@ JOB = """
     xb.setup(timeout=120)
     assert {"torch", "paddle"} & set(sys.modules) == {xb.name}
     total = xb.dist.all_reduce(xb.rank + 1)
-    print(xb.name, "under", xbackend.topology().source, "sums to", total)
+    sys.stdout.write(f"{xb.name} under {xbackend.topology().source} sums to {total}")
 """
 
 

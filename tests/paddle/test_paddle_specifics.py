@@ -132,7 +132,7 @@ def test_wrappers_that_need_a_group(tmp_path):
         assert not private._reducers
 
         xb.dist.barrier()
-        options = [each.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY) for each in store_sockets()]
+        options = [s.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY) for s in store_sockets()]
         assert options == [1]
         xb.dist.barrier()
         """,

@@ -28,8 +28,10 @@ FAULTS = {
     "real([t.detach() for t in tensors], device, dtype, non_blocking)",
     "xb_model_types": "lambda: ()",
     "xb_move_model": "lambda model, device, dtype: real(model, device, None)",
-    "xb_from_numpy": "lambda arrays: [t.float() if t.is_floating_point() else t for t in real(arrays)]",
-    "xb_to_numpy": "lambda tensors: [a.view('u2') if a.dtype.name == 'bfloat16' else a for a in real(tensors)]",
+    "xb_from_numpy": "lambda arrays: "
+    "[t.float() if t.is_floating_point() else t for t in real(arrays)]",
+    "xb_to_numpy": "lambda tensors: "
+    "[a.view('u2') if a.dtype.name == 'bfloat16' else a for a in real(tensors)]",
     "xb_export_dlpack": "lambda tensors: [t.flip(0) for t in tensors]",
     "xb_import_dlpack": "lambda tensors: [t.clone() for t in real(tensors)]",
 }

@@ -12,7 +12,8 @@ import pytest
 
 import xbackend
 from xbackend.hookspecs.state import WeightRule
-from xbackend.testing._contract.base import Contract, offered, on_ranks, refused
+from xbackend.testing._contract.base import offered, on_ranks, refused
+from xbackend.testing._contract.checkpoints import CheckpointContract
 
 _RANDOM = np.random.RandomState(0)
 _X = _RANDOM.randn(4, 3).astype("float32")
@@ -40,7 +41,7 @@ def _reference() -> dict[str, Any]:
     return {"0": first, "1": second, "2": third, "(model)": third}
 
 
-class StateContract(Contract):
+class StateContract(CheckpointContract):
     """Saving, loading and tracing a model."""
 
     def _linear(self, rows: int = 3, value: float = 0) -> Any:

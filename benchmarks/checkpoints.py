@@ -1,0 +1,83 @@
+"""Saving and restoring a model with AdamW, beside the framework's own save and load.
+
+    python benchmarks/checkpoints.py [GIGABYTES ...]
+
+Ours has checksums; both are synced to the disk. Restores read from the page cache. Extra memory is
+the peak resident size during a call, less the size before it.
+"""
+
+import importlib
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from measuring import forget_peak, resident
+
+import xbackend
+
+WIDTH = 2048
+
+
+def rivals(xb, job, folder):
+    framework = importlib.import_module(xb.name)
+    checkpoints, path = xbackend.Checkpoints(xb, folder / "ours"), str(folder / "native")
+
+    def native_save():
+        framework.save({name: thing.state_dict() for name, thing in job.items()}, path)
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+
+    def native_restore():
+        for name, state in framework.load(path).items():
+            (job[name].load_state_dict if xb.name == "torch" else job[name].set_state_dict)(state)
+
+    return {
+        "Checkpoints.save": lambda: checkpoints.save(1, job),
+        f"{xb.name}.save and fsync": native_save,
+        "Checkpoints.restore": lambda: checkpoints.restore(job),
+        f"{xb.name}.load and loading the state": native_restore,
+    }
+
+
+def measure(xb, gigabytes):
+    nn = importlib.import_module(xb.name).nn
+    layers = round(gigabytes * 1e9 / (4 * WIDTH * WIDTH))
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
+    job = {"model": model, "optimizer": xb.train.optimizer(model, "adamw", lr=1e-3)}
+    model(xb.to_tensor(np.ones((1, WIDTH), "float32"))).sum().backward()
+    xb.train.step(job["optimizer"])
+    samples = {}
+    for _ in range(5):
+        folder = Path(tempfile.mkdtemp())
+        for name, function in rivals(xb, job, folder).items():
+            os.sync()
+            forget_peak()
+            before, start = resident("VmRSS"), time.perf_counter()
+            function()
+            samples.setdefault(name, []).append(
+                (time.perf_counter() - start, resident("VmHWM") - before)
+            )
+        shutil.rmtree(folder)
+    size = 3 * 4 * WIDTH * WIDTH * layers
+    print(f"{xb.name}, a model of {size / 3e9:.2f} GB, {size / 1e9:.2f} GB with its moments")
+    for name, pairs in samples.items():
+        times, extra = [pair[0] for pair in pairs], max(pair[1] for pair in pairs)
+        spread = f"{min(times):.2f} to {max(times):.2f}"
+        print(
+            f"  {name:36} {statistics.median(times):6.2f} s ({spread}), extra memory {extra / size:.0%}"
+        )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] in (["torch"], ["paddle"]):
+        measure(xbackend.get(sys.argv[1]), float(sys.argv[2]))
+    else:
+        for backend in ("torch", "paddle"):
+            for gigabytes in sys.argv[1:] or ("0.1", "1"):
+                subprocess.run([sys.executable, __file__, backend, gigabytes], check=True)
