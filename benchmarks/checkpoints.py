@@ -69,9 +69,7 @@ def measure(xb, gigabytes):
     for name, pairs in samples.items():
         times, extra = [pair[0] for pair in pairs], max(pair[1] for pair in pairs)
         spread = f"{min(times):.2f} to {max(times):.2f}"
-        print(
-            f"  {name:36} {statistics.median(times):6.2f} s ({spread}), extra memory {extra / size:.0%}"
-        )
+        print(f"  {name:36} {statistics.median(times):6.2f} s ({spread}), {extra / size:.0%} extra")
 
 
 if __name__ == "__main__":

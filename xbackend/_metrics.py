@@ -132,8 +132,9 @@ class Metrics:
     def _totals(self) -> dict[str, list[float]]:
         totals = {key: list(pair) for key, pair in self._host.items()}
         for column, tensors in enumerate(self._device):
-            for key, tensor in tensors.items():
-                totals.setdefault(key, [0.0, 0.0])[column] += float(tensor)
+            arrays = self._xb._hooks.xb_to_numpy(tensors=[*tensors.values()])
+            for key, array in zip(tensors, arrays, strict=True):
+                totals.setdefault(key, [0.0, 0.0])[column] += array.item()
         return totals
 
 

@@ -138,8 +138,11 @@ def xb_tensor_types() -> tuple[type, ...]:
     return (paddle.Tensor,)
 
 
+_name_of = functools.cache(lambda dtype: str(dtype).removeprefix("paddle."))
+
+
 def _dtype_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("paddle.")
+    return _name_of(tensor.dtype)
 
 
 def _device_of(tensor: Any) -> Device:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,15 +13,21 @@ from paddle import io
 from xbackend import UnsupportedError, hookimpl
 from xbackend.hookspecs.data import HostGenerator, Job, WorkerPool
 from xbackend_paddle import private
-from xbackend_paddle.core import xb_to_numpy
+from xbackend_paddle.core import xb_from_numpy, xb_to_numpy
+
+_PREFETCH = 2
 
 
 class _Tasks(io.Dataset):
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.in_flight: deque[list[Any]] = deque(maxlen=_PREFETCH + 1)
 
     def __getitem__(self, task: Any) -> list[Any]:
-        return self.job(task)
+        # Paddle would copy an array once more than a tensor. But it sends a tensor later, from
+        # another thread and without holding on to it, so each is kept until it must have gone.
+        self.in_flight.append(xb_from_numpy(self.job(task)))
+        return self.in_flight[-1]
 
 
 class _OneAtATime(io.BatchSampler):
@@ -51,6 +58,7 @@ def xb_start_workers(job: Job, tasks: Iterator[Any], num_workers: int) -> Worker
         batch_sampler=_OneAtATime(tasks),
         collate_fn=_only,
         num_workers=num_workers,
+        prefetch_factor=_PREFETCH,
         use_buffer_reader=False,
         worker_init_fn=job.start,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import weakref
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -190,3 +191,6 @@ def stop_workers(iterator: Any) -> None:
     for worker in iterator._workers:
         worker.kill()
         worker.join()
+        # Batches that were on their way when a pass ended early would stay in memory for good.
+        for leftover in Path("/dev/shm").glob(f"paddle_{worker.pid}_*"):
+            leftover.unlink(missing_ok=True)

@@ -6,6 +6,7 @@ import base64
 import functools
 import os
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -112,7 +113,10 @@ def xb_set_rng_state(state: dict[str, Any], device: Device) -> None:
 @hookimpl
 def xb_unwrap(model: object) -> object | None:
     attribute = _inner_attribute(type(model))
-    return None if attribute is None else getattr(model, attribute, None)
+    if attribute is None:
+        return private.model_in_function(model) if isinstance(model, FunctionType) else None
+    inner: object = getattr(model, attribute)
+    return inner
 
 
 @hookimpl

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -34,8 +33,15 @@ def inner_attribute(kind: type) -> str | None:
     for module, name, attribute in _WRAPPERS:
         if is_loaded_subclass(kind, module, name):
             return attribute
-    # Compiling a model that is compiled already gives a plain function.
-    return "_torchdynamo_orig_callable" if kind is FunctionType else None
+    return None
+
+
+def model_in_function(function: Any) -> object | None:
+    """Find the model in the plain function that compiling a compiled model gives."""
+    original = getattr(function, "_torchdynamo_orig_callable", None)
+    cells = getattr(original, "__closure__", None) if hasattr(original, "__wrapped__") else None
+    holders = [getattr(original, "__self__", None), *(cell.cell_contents for cell in cells or ())]
+    return next((holder for holder in holders if isinstance(holder, torch.nn.Module)), None)
 
 
 def custom_device_type() -> str:

@@ -112,13 +112,26 @@ JOB = """
 """
 
 
-def test_paddle_under_torchrun(tmp_path):
+def torchrun():
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    done = run(
-        "-m", "torch.distributed.run", *options, write(tmp_path / "job.py", JOB), XBACKEND="paddle"
-    )
+    return ["-m", "torch.distributed.run", *options]
+
+
+def test_paddle_under_torchrun(tmp_path):
+    done = run(*torchrun(), write(tmp_path / "job.py", JOB), XBACKEND="paddle")
     assert done.code == 0, done.output
     assert "paddle under torchrun sums to 3" in done.output
+
+
+@pytest.mark.parametrize("backend", ["torch", "paddle"])
+def test_a_peer_that_never_joins_under_torchrun(tmp_path, backend):
+    source = """
+        import xbackend
+        if xbackend.topology().rank == 0:
+            xbackend.get().setup(timeout=1)
+    """
+    done = run(*torchrun(), write(tmp_path / "job.py", source), XBACKEND=backend)
+    assert "WaitTimeoutError: Timed out after 1 s joining the job" in done.output
 
 
 def test_torch_under_paddles_launcher(tmp_path):

@@ -1,8 +1,11 @@
 """Paddle's own objects, and its GPU decisions with faked device counts."""
 
 import importlib
+import multiprocessing
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import xbackend
@@ -69,6 +72,22 @@ def test_casting_a_model_spares_its_integer_buffers():
     assert (model.weight.dtype, model.count.dtype) == (paddle.float64, paddle.int64)
 
 
+def test_a_pass_that_ends_early_leaves_no_shared_memory():
+    images = np.ones((64, 20_000), "float32")
+    for _ in range(15):
+        batches = iter(xbackend.Loader(xb, images, 4, num_workers=2))
+        batch, workers = next(batches), multiprocessing.active_children()
+        batches.close()
+        assert not [f for w in workers for f in Path("/dev/shm").glob(f"paddle_{w.pid}_*")]
+        assert batch.sum() == 80_000
+
+
+def test_large_batches_survive_the_way_from_the_workers():
+    loader = xbackend.Loader(xb, np.arange(64.0).repeat(20_000).reshape(64, -1), 4, num_workers=2)
+    for _ in range(40):
+        assert [float(batch[0, -1]) for batch in loader] == list(range(0, 64, 4))
+
+
 def test_set_lr_refuses_a_scheduled_optimizer():
     scheduler = paddle.optimizer.lr.StepDecay(0.1, 2)
     optimizer = paddle.optimizer.SGD(scheduler, parameters=nn.Linear(2, 2).parameters())
@@ -77,7 +96,19 @@ def test_set_lr_refuses_a_scheduled_optimizer():
 
 
 @pytest.mark.parametrize(
-    "kind", ["Momentum", "AdamW", "RMSProp", "Adagrad", "Adamax", "Lamb", "NAdam"]
+    "kind",
+    [
+        "Momentum",
+        "AdamW",
+        "RMSProp",
+        "Adagrad",
+        "Adamax",
+        "Lamb",
+        "NAdam",
+        "RAdam",
+        "Adadelta",
+        "ASGD",
+    ],
 )
 def test_native_optimizers_and_schedulers_resume(kind):
     def build():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from xbackend._base.nests import MAX_DEPTH, Path, render
 from xbackend._front.conversion import Converter, is_numeric_array, numbers_to_array
 
 _NUMBERS = (bool, int, float, complex)
+_DTYPE = operator.attrgetter("dtype")
 _FIX = "Make the samples alike, or pass collate=."
 
 
@@ -22,6 +25,8 @@ def collate(converter: Converter, samples: list[Any], path: Path = ()) -> Any:
         return _stack(samples, path)
     if kinds.issubset(_NUMBERS):
         return numbers_to_array(samples, kinds, render("sample", path))
+    if kinds in ({tuple}, {dict}):
+        return _collate_containers(converter, samples, path)
     examples = {type(sample): sample for sample in samples}.values()
     numeric = [
         isinstance(e, _NUMBERS) or is_numeric_array(e) or bool(converter.owner(e)) for e in examples
@@ -50,15 +55,16 @@ def _as_arrays(converter: Converter, samples: list[Any], path: Path) -> list[Any
 
 
 def _stack(arrays: list[Any], path: Path) -> Any:
-    forms = {(array.shape, array.dtype) for array in arrays}
-    if len(forms) > 1:
-        listed = ", ".join(sorted(f"{dtype}{list(shape)}" for shape, dtype in forms)[:4])
-        raise InvalidValueError(
-            f"{render('sample', path)} differs in shape or dtype within one batch: {listed}. {_FIX}"
-        )
-    if any(isinstance(array, np.ma.MaskedArray) for array in arrays[:1]):
-        return np.ma.stack(arrays)
-    return np.array(arrays)
+    if len(set(map(_DTYPE, arrays))) == 1:
+        # A masked array is refused later, by its path, so its mask must not be lost here.
+        stack = np.ma.stack if hasattr(arrays[0], "mask") else np.array
+        with suppress(ValueError):  # numpy finds unequal shapes quicker than we could
+            return stack(arrays)
+    forms = sorted({f"{array.dtype}{list(array.shape)}" for array in arrays})
+    raise InvalidValueError(
+        f"{render('sample', path)} differs in shape or dtype within one batch: "
+        f"{', '.join(forms[:4])}. {_FIX}"
+    )
 
 
 def _collate_containers(converter: Converter, samples: list[Any], path: Path) -> Any:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,23 @@ from xbackend._base.seeds import generator_seeds
 from xbackend._front.backend import Backend
 
 
+def _with_stateless_generator(call: Callable[[], Any]) -> Any:
+    """Make numpy's `get_state` or `set_state` pass over the bit generator."""
+    legacy: Any = np.random.mtrand._rand
+    own = legacy._bit_generator
+    legacy._bit_generator = SimpleNamespace(state={"bit_generator": "", "state": None})
+    try:
+        return call()
+    finally:
+        legacy._bit_generator = own
+
+
 class Generators:
     """Python's, numpy's and the framework's CPU generator."""
 
     def __init__(self, xb: Backend) -> None:
         self._host = xb._hooks.xb_host_generator()
+        self._scratch = np.random.MT19937(0)
 
     def seed(self, key: bytes, counter: int = 0) -> None:
         """Seed all three from a key and a position."""
@@ -42,10 +55,18 @@ class Generators:
     @contextmanager
     def borrowed(self, key: bytes | None = None) -> Iterator[None]:
         """Put the generators back after a block, in which they are seeded from `key` if given."""
-        state = self.get()
+        python, host = random.getstate(), self._host.get_state()
+        # Copying numpy's state is slow, so its bit generator is set aside whole instead. That
+        # drops the spare normal value which it may hold, so that is saved apart.
+        own = np.random.get_bit_generator()
+        spare = _with_stateless_generator(lambda: np.random.get_state(legacy=False))
+        np.random.set_bit_generator(self._scratch)
         try:
             if key is not None:
                 self.seed(key)
             yield
         finally:
-            self.set(state)
+            random.setstate(python)
+            self._host.set_state(host)
+            np.random.set_bit_generator(own)
+            _with_stateless_generator(lambda: np.random.set_state(spare))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from xbackend._base.arguments import one_of, whole_number
@@ -24,7 +24,8 @@ from xbackend._data.readers import (
 )
 from xbackend._data.sampling import SampledEpoch
 from xbackend._data.sharding import Shard, refuse_iterator_in_workers, require_iterable, tell_epoch
-from xbackend._data.workers import Reads, read_here, read_in_workers
+from xbackend._data.streams import in_lockstep, until_all_end, warn_if_split
+from xbackend._data.workers import read_here, read_in_workers
 from xbackend._front.backend import Backend
 
 STATE_VERSION = 1
@@ -103,6 +104,7 @@ class Loader:
         self._position = 0  # the global samples handed out in this epoch
         self._start = 0  # where the next pass begins
         self._restored = False  # whether no batch has been taken since load_state_dict
+        self._loads = 0  # the calls of load_state_dict, which a running pass watches
         self._continuous = False  # whether every pass goes on from the last, also across epochs
         self._sampled: SampledEpoch | None = None
         self._iterator_used = False
@@ -159,13 +161,14 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._continuous:
-            yield from self._pass(self._start)
-            return
-        at_start = self._position == 0
-        yield from self._pass(self._position)
-        if not at_start and self._position == 0:
-            yield from self._pass(0)
+        start = self._position if self._continuous else self._start
+        while True:
+            loads = self._loads
+            yield from self._pass(start)
+            # A restore in the middle of a pass, such as a rollback, takes effect at the next batch.
+            if loads == self._loads and not (self._continuous and start):
+                return
+            start = self._start
 
     def state_dict(self) -> dict[str, Any]:
         """Return where this loader stands, in global samples, as JSON values. Local."""
@@ -180,6 +183,7 @@ class Loader:
         """Make the next pass go on from `state`, at any world size, with its seed. Local."""
         self._given_seed, self._epoch, self._position = self._check_state(state)
         self._start, self._restored = self._position, True
+        self._loads += 1
 
     def _check_state(self, state: Mapping[str, Any]) -> tuple[int, int, int]:
         if not isinstance(state, Mapping) or not {"version", "seed", "epoch", "position"} <= {
@@ -270,16 +274,18 @@ class Loader:
             self._iterator_used = True
 
     def _pass(self, start: int) -> Iterator[Any]:
-        xb, epoch = self._xb, self._epoch
+        xb, epoch, loads = self._xb, self._epoch, self._loads
+        fresh = self._collate is None or self._num_workers  # or the dataset may hold its arrays
+        converter = xb._converter
+        convert = converter.adopt_batch if fresh else partial(converter.to_tensor, numbers=False)
         with closing(self._reads(start)) as reads:
-            for batch, end in reads:
-                # A custom collate may return arrays that the dataset still holds.
-                copy = self._collate is not None and not self._num_workers
-                tensors = xb._converter.to_tensor(batch, numbers=False, copy=copy)
-                moved = xb.move(tensors, self._device)
+            for read in reads:
+                batch = xb.move(convert(read.batch), self._device)
                 if self._epoch == epoch:
-                    self._position, self._restored = end, False
-                yield moved
+                    self._position, self._restored = read.end, False
+                yield batch
+                if loads != self._loads:
+                    return
         if self._epoch == epoch:
             self.set_epoch(epoch + 1)
 
@@ -310,39 +316,8 @@ class Loader:
             read_in_workers(reader, tasks, workers) if workers else read_here(reader, tasks)
         ) as reads:
             if self._sharded:
-                yield from _in_lockstep(
-                    self._xb, _until_all_end(reads, max(workers, 1)), split, start
+                yield from in_lockstep(
+                    self._xb, until_all_end(reads, max(workers, 1)), split, start
                 )
             else:
-                yield from _until_all_end(reads, 1)
-
-
-def _until_all_end(reads: Reads, readers: int) -> Iterator[Read]:
-    """Yield batches until `readers` results in a row say that their stream has ended."""
-    ended = 0
-    for read in reads:
-        ended = ended + 1 if read is None else 0
-        if read is not None:
-            yield read
-        elif ended == readers:
-            return
-
-
-def _in_lockstep(
-    xb: Backend, reads: Iterator[Read], split: order.Split, start: int
-) -> Iterator[Read]:
-    """Skip to `start`, and stop on every rank as soon as one has nothing left."""
-
-    def fetch(into: list[Read]) -> bool:
-        into.extend(itertools.islice(reads, 1))
-        return bool(into)
-
-    together = split.world_size > 1 and split.tail != "exact"
-    for _ in itertools.islice(reads, start // split.size):
-        pass
-    for end in itertools.count(start + split.size, split.size):
-        fetched: list[Read] = []
-        step = functools.partial(fetch, fetched)
-        if not all(xb.dist._exchange("a Loader's step", step) if together else [step()]):
-            return
-        yield Read(fetched[0].batch, end)
+                yield from warn_if_split(until_all_end(reads, 1))

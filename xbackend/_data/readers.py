@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from xbackend._base.errors import InvalidValueError
+from xbackend._base.nests import flatten
 from xbackend._base.seeds import digest
 from xbackend._data.collating import collate
 from xbackend._data.failures import located
@@ -14,13 +16,15 @@ from xbackend._data.generators import Generators
 from xbackend._data.order import Split, Step
 from xbackend._data.sharding import loader_is_splitting
 from xbackend._front.backend import Backend
+from xbackend._front.conversion import is_numeric_array
 
 
 class Read(NamedTuple):
-    """A batch of arrays, and the global position after it."""
+    """A batch of arrays, the global position after it, and a checksum of a stream's first item."""
 
     batch: Any
     end: int
+    beginning: int | None = None
 
 
 class Source(NamedTuple):
@@ -69,12 +73,14 @@ class IndexedReader(Reader):
         samples = []
         index = None
         try:
-            if not self._seed_samples:
-                seed(key, task.positions[0])
-            for index, position in zip(task.indices, task.positions, strict=True):
-                if self._seed_samples:
+            if self._seed_samples:
+                for index, position in zip(task.indices, task.positions, strict=True):
                     seed(key, position)
-                samples.append(dataset[index])
+                    samples.append(dataset[index])
+            else:
+                seed(key, task.positions[0])
+                for index in task.indices:
+                    samples.append(dataset[index])
         except Exception as error:
             raise located(error, f"Reading the sample at index {index}") from error
         return Read(self._collated(samples, task.indices), task.end)
@@ -112,6 +118,19 @@ class _Stream:
         return kept
 
 
+def _checksum(xb: Backend, item: Any) -> int:
+    """Sum up the text, numbers and arrays in an item; other objects have no stable form."""
+    plain = (str, bytes, int, float)
+    leaves = flatten(
+        item, lambda node: isinstance(node, plain) or is_numeric_array(node) or xb.is_tensor(node)
+    ).leaves
+    parts = (
+        repr(leaf).encode() if isinstance(leaf, plain) else leaf.tobytes()
+        for leaf in xb.to_numpy(leaves)
+    )
+    return zlib.crc32(b"".join(parts))
+
+
 class SplittingReader(Reader):
     """Goes through a whole stream and keeps this rank's share of global batch number `task`."""
 
@@ -120,6 +139,7 @@ class SplittingReader(Reader):
         self._split = split
         self._start = start
         self._beginning: dict[int, Any] = {}  # for padding
+        self._checksum: int | None = None
 
     def start(self, worker: int) -> None:
         super().start(worker)
@@ -129,7 +149,7 @@ class SplittingReader(Reader):
         split, stream = self._split, self._stream
         first = self._start + task * split.size
         wanted = split.own(first, split.size)
-        spare = split.size if split.tail == "pad" else 0
+        spare = split.size if split.tail == "pad" else 1
         items = stream.take(first + split.size - stream.count, lambda p: p in wanted or p < spare)
         self._beginning.update({p: item for p, item in items.items() if p < spare})
         if stream.count < self._start:
@@ -140,10 +160,12 @@ class SplittingReader(Reader):
         positions = split.own(first, max(stream.count - first, 0))
         if not positions:
             return None
+        if self._checksum is None:
+            self._checksum = _checksum(self.source.xb, self._beginning[0])
         end = stream.count
         samples = [items[p] if p < end else self._beginning[p % end] for p in positions]
         self.generators.seed(digest(self.source.key, "collate"), positions[0])
-        return Read(self._collated(samples, list(positions)), end)
+        return Read(self._collated(samples, list(positions)), end, self._checksum)
 
 
 class ShardedReader(Reader):

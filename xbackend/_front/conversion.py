@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from xbackend._base.errors import InvalidTypeError, InvalidValueError, XBackendError
 from xbackend._base.nests import Flat, convert_once, flatten, render
+from xbackend._base.plain_nests import NotPlainError, PlainWalker
 from xbackend._front import registry
 from xbackend._front.registry import Loaded
 
@@ -86,7 +88,7 @@ def numbers_to_array(numbers: Any, types: set[type], name: str) -> NDArray[Any]:
 
 def prepare(array: Any, name: str, *, copy: bool) -> NDArray[Any]:
     """Return `array` as `xb_from_numpy` wants it."""
-    if isinstance(array, np.ma.MaskedArray):
+    if hasattr(array, "mask"):  # naming np.ma would import it, in every new worker
         raise InvalidTypeError(f"{name} is a masked array. Call its .filled() first.")
     dtype = array.dtype
     if dtype not in _READY:
@@ -124,11 +126,16 @@ def range_complaint(values: Any, low: float, high: float, name: str) -> str | No
     )
 
 
+def _is_plain_array(kind: type) -> bool | None:
+    return True if kind is np.ndarray else False if kind in (str, type(None)) else None
+
+
 class Converter:
     """Converts nests for one backend."""
 
     def __init__(self, backend: Loaded) -> None:
         self._backend = backend
+        self._plain = PlainWalker(_is_plain_array)
 
     def owner(self, node: object) -> Loaded | None:
         """Return the backend that `node` is a tensor of, if any."""
@@ -210,6 +217,16 @@ class Converter:
         for position, tensor in zip(arrays, tensors, strict=True):
             new[position] = tensor
         return flat.rebuild(new)
+
+    def adopt_batch(self, batch: Any) -> Any:
+        """Do `to_tensor` for a fresh batch, whose arrays need no copy and whose numbers stay."""
+        arrays: dict[int, Any] = {}
+        with suppress(NotPlainError):
+            new = self._plain.copy(batch, arrays)
+            if arrays and all(a.dtype in _READY and a.flags.carray for a in arrays.values()):
+                tensors = self.from_numpy([*arrays.values()])
+                return self._plain.fill(new, batch, dict(zip(arrays, tensors, strict=True)))
+        return self.to_tensor(batch, numbers=False, copy=False)
 
     def from_numpy(self, arrays: list[NDArray[Any]]) -> list[Any]:
         """Return CPU tensors over arrays that `prepare` has passed."""

@@ -25,14 +25,17 @@ class Meeting:
         self._hooks = hooks
         self._rank = rank
         self._size = world_size
-        self._announced = 0
+        self._goal = self._announced = 0
         self.prefix = prefix
         self.marks: list[ProcessMark | None] = []
 
     def wait(self, call: str, timeout: float) -> None:
         """Return once every rank has arrived."""
-        seen = self._add("arrived", 1)
-        goal = -(-seen // self._size) * self._size
+        # A wait that Ctrl-C cut short has counted this rank already, so the next takes it up.
+        seen = self._add("arrived", 0 if self._goal else 1)
+        goal = self._goal = (
+            self._goal or -(-(seen % (1 << _FAILURE_SHIFT)) // self._size) * self._size
+        )
         start = now = time.monotonic()
         next_look = start + min(_LOOK_EVERY, timeout / 4)
         while seen < goal:
@@ -42,6 +45,7 @@ class Meeting:
             time.sleep(min((now - start) / 8, 0.05))
             seen = self._add("arrived", 0)
             now = time.monotonic()
+        self._goal = 0
         if culprit := seen >> _FAILURE_SHIFT:
             raise ExecutionError(
                 f"{call} cannot complete: rank {culprit - 1} died, failed, or was late beyond the "

@@ -28,24 +28,34 @@ _INLINE_ELEMENTS = 64
 Exchange = Callable[[str, Callable[[], Any]], list[Any]]
 
 
-def _working_dtype(dtype: np.dtype[Any]) -> str:
-    if dtype.kind == "c":
-        return dtype.name
-    return "int64" if dtype.kind in "biu" else "float64" if dtype.itemsize == 8 else "float32"
+def _is_halved(dtype: np.dtype[Any], op: str) -> bool:
+    return dtype.name == "int64" and op in ("sum", "mean")
+
+
+def _widened(array: NDArray[Any], op: str) -> NDArray[Any]:
+    """Return `array` in a form that every transport takes, and whose sum cannot wrap round."""
+    dtype = array.dtype
+    if _is_halved(dtype, op):
+        return np.stack([array >> 32, array & 0xFFFFFFFF]).astype("int64")
+    floating = dtype.name if dtype.kind == "c" or dtype.itemsize == 8 else "float32"
+    return array.astype("int64" if dtype.kind in "biu" else floating, order="C")
 
 
 def _finish(total: Any, dtype: np.dtype[Any], op: str, count: int, name: str) -> NDArray[Any]:
-    """Turn a total in its working dtype into the result."""
-    if op == "mean":
-        total = total / count
-    total = np.asarray(total)
+    """Turn the total of widened arrays into the result."""
+    fits = True
+    if _is_halved(dtype, op):
+        high, low = total[0] + (total[1] >> 32), total[1] & 0xFFFFFFFF
+        fits = bool(np.all((high >= -(2**31)) & (high < 2**31)))
+        total = high * 2.0**32 + low if op == "mean" else (high << 32) | low
+    wide: NDArray[Any] = np.asarray(total / count if op == "mean" else total)
     if dtype.kind in "biu" and (op == "mean" or (op, dtype.kind) == ("sum", "b")):
-        return total  # type: ignore[no-any-return]
+        return wide
     with np.errstate(over="ignore"):
-        result: NDArray[Any] = total.astype(dtype)
-    if dtype.kind in "iu" and not np.array_equal(result, total):
+        result = wide.astype(dtype)
+    if dtype.kind in "iu" and not (fits and np.array_equal(result, wide)):
         raise InvalidValueError(
-            f"The sum of {name} does not fit in {dtype}. Cast it to int64 first."
+            f"The sum of {name} does not fit in {dtype}. Cast it to a wider dtype."
         )
     return result
 
@@ -163,7 +173,7 @@ class Reducer:
         if values[0] is not None:
             dtype = values[0].dtype
             with np.errstate(all="ignore"):
-                total = _UFUNCS[op].reduce(np.stack(values).astype(_working_dtype(dtype)))
+                total = _UFUNCS[op].reduce(np.stack([_widened(value, op) for value in values]))
             return self._like(leaf, _finish(total, dtype, op, len(values), name))
         assert self._channel is not None
         if op in ("sum", "mean") and isinstance(leaf, self._backend.tensor_types):
@@ -172,11 +182,11 @@ class Reducer:
                 total = self._channel.run("all_reduce", self._hooks.xb_all_reduce, leaf, op="sum")
                 return self._moved(total / len(values) if op == "mean" else total, info.device)
         array = self._array(leaf)
-        total = self._reduce_array(self._channel, array, op)
+        total = self._reduce_array(self._channel, _widened(array, op), op)
         return self._like(leaf, _finish(total, array.dtype, op, len(values), name))
 
     def _reduce_array(self, channel: Channel, array: NDArray[Any], op: str) -> NDArray[Any]:
-        work = array.astype(_working_dtype(array.dtype), order="C").reshape(-1)
+        work = array.reshape(-1)
         buffer = work.view(work.real.dtype)
         native_op = "sum" if op == "mean" else op
         flag_nan = native_op != "sum" and work.dtype.kind == "f"

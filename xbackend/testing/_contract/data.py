@@ -146,6 +146,15 @@ class DataContract(Contract):
         loader.set_epoch(0)
         assert (len(self._rows(loader)), loader.epoch) == (4 - taken, 1)
 
+    def test_a_rollback_takes_effect_inside_a_pass(self) -> None:
+        loader = Loader(self.xb, range(6), 2)
+        batches = repeat(loader)
+        next(batches)
+        state = loader.state_dict()
+        expected = self._rows(itertools.islice(batches, 4))
+        loader.load_state_dict(state)
+        assert self._rows(itertools.islice(batches, 4)) == expected
+
     def test_a_changed_dataset_is_refused(self) -> None:
         state = Loader(self.xb, range(8), 2).state_dict()
         with refused(ValueError, "dataset length was 8 .* is 9 now"):
@@ -217,6 +226,10 @@ class DataContract(Contract):
         assert self._steps(2, shard(xb, range(4)), batch_size=1) == [[0, 1], [2, 3]]
         with refused(ValueError, "sharded=True"):
             list(Loader(xb, (item for source in [shard(xb, range(4))] for item in source), 1))
+
+    def test_a_stream_that_splits_itself_is_noticed(self) -> None:
+        with pytest.warns(RuntimeWarning, match="sharded=True"):
+            list(Loader(self.xb, Uneven(self.xb), 2, num_workers=2))
 
     def test_repeat(self) -> None:
         loader = Loader(self.xb, range(5), 2)

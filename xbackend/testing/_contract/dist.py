@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import signal
 import time
 from typing import Any
 
@@ -45,7 +46,7 @@ def _rejoin_then_time_out(harness: Harness) -> None:
         with refused(TimeoutError, "after 1 s: rank 1 never arrived"):
             xb.dist.barrier()
     time.sleep(3)
-    if xb.rank == 1:
+    for _ in range(3):  # from then on, every call fails at once
         with refused(RuntimeError, "cannot complete|connection to the job is lost"):
             xb.dist.barrier()
 
@@ -160,6 +161,12 @@ class DistContract(Contract):
         assert (self.values(found["a"])[0], self.values(found["b"])[0]) == (1, 2)
         assert found["n"] == [(size + 1) / 2, None]
         assert xb.dist.all_reduce(2**70) == size * 2**70
+        for count in (1, 99):
+            large = self.tensor([-(2**60) - 1] * count, "int64")
+            assert self.values(xb.dist.all_reduce(large))[0] == size * (-(2**60) - 1)
+            assert self.values(xb.dist.all_reduce(large * 7, "mean"))[0] == pytest.approx(
+                -7 * 2**60
+            )
 
     @on_ranks
     def test_gathers_of_uneven_length(self) -> None:
@@ -191,6 +198,11 @@ class DistContract(Contract):
             (ValueError, "Only axis 0", lambda: dist.all_gather(self.tensor([[0] * (1 + odd)]))),
             (ValueError, "src", lambda: dist.broadcast(1, src=int(odd))),
             (ValueError, "fit in int8", lambda: dist.all_reduce(self.tensor([100], "int8"))),
+            (
+                ValueError,
+                "fit in int64",
+                lambda: dist.all_reduce(self.tensor([2**62] * 99, "int64")),
+            ),
             (TypeError, "complex", lambda: dist.all_reduce(self.tensor([1], "complex64"), "min")),
             (TypeError, "builtins.str", lambda: dist.all_reduce("a" if odd else 1)),
             (TypeError, "pickle", lambda: dist.gather_objects((lambda: 0) if odd else 1)),
@@ -200,6 +212,20 @@ class DistContract(Contract):
             with refused(kind, words):
                 call()
         assert dist.all_reduce(1) == xb.world_size
+
+    @on_ranks
+    def test_an_interrupted_wait_leaves_the_ranks_in_step(self) -> None:
+        xb = self.xb
+        xb.dist.barrier()
+        if xb.is_main:
+            before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            with pytest.raises(KeyboardInterrupt):
+                xb.dist.barrier()
+            signal.signal(signal.SIGALRM, before)
+        else:
+            time.sleep(1)
+        assert xb.dist.all_reduce(1) == xb.world_size
 
     @on_ranks
     def test_main_goes_first(self) -> None:

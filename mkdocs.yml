@@ -1,0 +1,41 @@
+site_name: xbackend
+theme: readthedocs
+exclude_docs: "*.py"
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - Guide: index.md
+  - Distributed jobs: distributed.md
+  - Data: data.md
+  - Training and metrics: training.md
+  - Weights: weights.md
+  - Porting a model: porting.md
+  - Checkpoints: checkpoints.md
+  - Running a job: running.md
+  - Coming from other tools: migrating.md
+  - Differences: differences.md
+  - Support: support.md
+  - Benchmarks: benchmarks.md
+  - API: api.md
+  - The checkpoint format: checkpoint-format.md
+  - Writing a backend: backends.md
+  - Hooks: hooks.md
+  - Architecture: architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_"]
+            docstring_options:
+              warn_missing_types: false
+              warn_unknown_params: false
