@@ -13,6 +13,7 @@ from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._base.nests import MAX_DEPTH
 from xbackend._front.backend import Backend
 from xbackend._front.conversion import is_numeric_array
+from xbackend._front.ranks import Ranks
 
 STATE_VERSION = 1
 
@@ -72,13 +73,7 @@ class Metrics:
 
         It does not reset. A key that only some ranks saw is the mean over those.
         """
-        xb = self._xb
-        ranks = (
-            [self._totals()]
-            if xb.world_size == 1
-            else xb.dist._exchange("Metrics.compute", self._totals)
-        )
-        merged = sorted(_merged(ranks).items())
+        merged = sorted(_merged(Ranks(self._xb, "Metrics.compute").gather(self._totals)).items())
         return {prefix + key: total / weight for key, (total, weight) in merged if weight}
 
     def reset(self) -> None:

@@ -14,7 +14,6 @@ from xbackend._checkpoints.generators import own_generators, prepare_generators
 from xbackend._checkpoints.models import differing_buffers, prepare_model
 from xbackend._checkpoints.objects import RESERVED, Objects, path_of
 from xbackend._checkpoints.optimizers import prepare_optimizer
-from xbackend._checkpoints.ranks import Ranks
 from xbackend._checkpoints.stateful import (
     Change,
     gather_states,
@@ -23,7 +22,9 @@ from xbackend._checkpoints.stateful import (
     tentatively,
 )
 from xbackend._checkpoints.values import attach, detach, unread
+from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._front.backend import Backend
+from xbackend._front.ranks import Ranks
 from xbackend._store import Checkpoint, Entry, Store
 from xbackend._store import Plan as FilePlan
 from xbackend._weights.plans import Plan
@@ -85,8 +86,8 @@ class Checkpoints:
             extra: JSON values, tuples, numpy scalars, arrays and tensors. Rank 0's is kept.
         """
         xb = self._xb
-        ranks = Ranks(xb, "Checkpoints.save")
-        given = _agreed(xb, ranks, objects, lambda: whole_number("step", step))
+        ranks = Ranks(xb, "Checkpoints.save", patient=True)
+        given = _agreed(xb, "Checkpoints.save", objects, lambda: whole_number("step", step))
         with ExitStack() as stack:
             plans = ranks.each(lambda: given.open_plans(stack))
             entries, states, own_extra = ranks.each(
@@ -106,7 +107,7 @@ class Checkpoints:
             sharded = any(plan.is_sharded for plan in plans.values())
             if sharded:
                 for name, entry in entries.items():
-                    arrays = {key: ranks.in_step(array) for key, array in entry.arrays.items()}  # type: ignore[arg-type]
+                    arrays = {key: _in_step(ranks, array) for key, array in entry.arrays.items()}
                     entries[name] = replace(entry, arrays=arrays)
             files = ranks.each(lambda: FilePlan(entries))
             if sharded and ranks.rank != 0:
@@ -133,9 +134,12 @@ class Checkpoints:
             What was restored, or None if there is no checkpoint at all.
         """
         xb = self._xb
-        ranks = Ranks(xb, "Checkpoints.restore")
+        ranks = Ranks(xb, "Checkpoints.restore", patient=True)
         given = _agreed(
-            xb, ranks, objects, lambda: step if step is None else whole_number("step", step)
+            xb,
+            "Checkpoints.restore",
+            objects,
+            lambda: step if step is None else whole_number("step", step),
         )
         checkpoint = self._open(ranks, step)
         if checkpoint is None:
@@ -180,8 +184,18 @@ class Checkpoints:
         return ranks.each(follow)
 
 
+def _in_step(ranks: Ranks, array: Any) -> LazyArray:
+    """Make the ranks meet before they gather a sharded array, so that none waits in vain."""
+
+    def fetch() -> Any:
+        ranks.gather(lambda: None)
+        return array.read()
+
+    return HeldArray(fetch, array.shape, array.dtype)
+
+
 def _agreed(
-    xb: Backend, ranks: Ranks, objects: Mapping[str, Any], step: Callable[[], int | None]
+    xb: Backend, call: str, objects: Mapping[str, Any], step: Callable[[], int | None]
 ) -> Objects:
     """Check the arguments, and that every rank passed the same."""
     checked: list[Objects] = []
@@ -190,12 +204,12 @@ def _agreed(
         checked.append(Objects(xb, objects))
         return step(), checked[0].kinds
 
-    calls = ranks.gather(describe, patient=False)
-    for rank, call in enumerate(calls):
-        if call != calls[0]:
+    calls = Ranks(xb, call).gather(describe)
+    for rank, theirs in enumerate(calls):
+        if theirs != calls[0]:
             raise InvalidValueError(
                 f"Rank 0 passed step {calls[0][0]} with {list(calls[0][1])}, but rank {rank} step "
-                f"{call[0]} with {list(call[1])}. Pass the same on every rank."
+                f"{theirs[0]} with {list(theirs[1])}. Pass the same on every rank."
             )
     return checked[0]
 

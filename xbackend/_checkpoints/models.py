@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from xbackend._base.errors import InvalidValueError
-from xbackend._checkpoints.ranks import Ranks
 from xbackend._checkpoints.values import attach, checksum, detach, unread
 from xbackend._formats.lazy import HeldArray
 from xbackend._formats.safetensors_files import PORTABLE_METADATA
+from xbackend._front.ranks import Ranks
 from xbackend._store import Checkpoint, Entry
 from xbackend._weights.loading import apply
 from xbackend._weights.matching import match

@@ -9,11 +9,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from xbackend._base.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from xbackend._checkpoints.ranks import Ranks
 from xbackend._checkpoints.values import Detached, attach, unread
 from xbackend._data import Loader
 from xbackend._front.backend import Backend
 from xbackend._front.discovery import catalogue, describe_error
+from xbackend._front.ranks import Ranks
 from xbackend._metrics import Metrics
 from xbackend._store import Checkpoint, Entry
 

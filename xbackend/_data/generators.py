@@ -13,10 +13,12 @@ import numpy as np
 from xbackend._base.seeds import generator_seeds
 from xbackend._front.backend import Backend
 
+_LEGACY: Any = np.random.mtrand
+
 
 def _with_stateless_generator(call: Callable[[], Any]) -> Any:
     """Make numpy's `get_state` or `set_state` pass over the bit generator."""
-    legacy: Any = np.random.mtrand._rand
+    legacy = _LEGACY._rand
     own = legacy._bit_generator
     legacy._bit_generator = SimpleNamespace(state={"bit_generator": "", "state": None})
     try:
@@ -58,9 +60,9 @@ class Generators:
         python, host = random.getstate(), self._host.get_state()
         # Copying numpy's state is slow, so its bit generator is set aside whole instead. That
         # drops the spare normal value which it may hold, so that is saved apart.
-        own = np.random.get_bit_generator()
+        own = _LEGACY.get_bit_generator()
         spare = _with_stateless_generator(lambda: np.random.get_state(legacy=False))
-        np.random.set_bit_generator(self._scratch)
+        _LEGACY.set_bit_generator(self._scratch)
         try:
             if key is not None:
                 self.seed(key)
@@ -68,5 +70,5 @@ class Generators:
         finally:
             random.setstate(python)
             self._host.set_state(host)
-            np.random.set_bit_generator(own)
+            _LEGACY.set_bit_generator(own)
             _with_stateless_generator(lambda: np.random.set_state(spare))

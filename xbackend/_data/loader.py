@@ -12,6 +12,7 @@ from xbackend._base.arguments import one_of, whole_number
 from xbackend._base.errors import ExecutionError, InvalidTypeError, InvalidValueError
 from xbackend._base.seeds import check_seed, digest
 from xbackend._data import order
+from xbackend._data.cursor import Cursor
 from xbackend._data.datasets import is_indexed
 from xbackend._data.generators import Generators
 from xbackend._data.readers import (
@@ -27,8 +28,6 @@ from xbackend._data.sharding import Shard, refuse_iterator_in_workers, require_i
 from xbackend._data.streams import in_lockstep, until_all_end, warn_if_split
 from xbackend._data.workers import read_here, read_in_workers
 from xbackend._front.backend import Backend
-
-STATE_VERSION = 1
 
 
 class Loader:
@@ -86,7 +85,7 @@ class Loader:
         self._sharded = sharded and not isinstance(dataset, Shard)
         self._tail = one_of("tail", tail, ("pad", "drop", "exact"))
         self._num_workers = whole_number("num_workers", num_workers)
-        self._given_seed = None if seed is None else check_seed(seed)
+        self._cursor = Cursor(None if seed is None else check_seed(seed))
         self._shuffle, self._seed_samples = bool(shuffle), bool(seed_samples)
         self._collate, self._sampler = collate, batch_sampler
         self._device = None if device is None else xb._placement.target(device)
@@ -99,12 +98,6 @@ class Loader:
         self._size = sum(whole_number(name, size, 1) for name, size in given.items())
         self._is_global = global_batch_size is not None
         self._refuse_conflicts()
-
-        self._epoch = 0
-        self._position = 0  # the global samples handed out in this epoch
-        self._start = 0  # where the next pass begins
-        self._restored = False  # whether no batch has been taken since load_state_dict
-        self._loads = 0  # the calls of load_state_dict, which a running pass watches
         self._continuous = False  # whether every pass goes on from the last, also across epochs
         self._sampled: SampledEpoch | None = None
         self._iterator_used = False
@@ -133,22 +126,22 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the current pass, or of the next one."""
-        return self._epoch
+        return self._cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass start `epoch`. Local.
 
         Straight after `load_state_dict`, naming the restored epoch keeps the restored position.
         """
-        if whole_number("epoch", epoch) != self._epoch or not self._restored:
-            self._epoch, self._position, self._start, self._restored = int(epoch), 0, 0, False
+        epoch = whole_number("epoch", epoch)
+        if epoch != self.epoch or not self._cursor.is_restored:
+            self._cursor.begin(epoch)
 
     def __len__(self) -> int:
         """Return this rank's number of batches in a whole epoch."""
         if self._sampler is not None:
-            return sum(
-                1 for _ in order.sampled_steps(self._split(), self._sampled_epoch().batches, 0)
-            )
+            batches = self._sampled_epoch(self._cursor).batches
+            return sum(1 for _ in order.sampled_steps(self._split(), batches, 0))
         if not self._sharded and isinstance(self._dataset, Sized):
             try:
                 return self._split().steps(len(self._dataset))
@@ -161,86 +154,56 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        start = self._position if self._continuous else self._start
+        if self._continuous:
+            self._hold()
         while True:
-            loads = self._loads
-            yield from self._pass(start)
+            cursor, start = self._cursor, self._cursor.start
+            yield from self._pass(cursor)
             # A restore in the middle of a pass, such as a rollback, takes effect at the next batch.
-            if loads == self._loads and not (self._continuous and start):
+            if cursor is self._cursor and not (self._continuous and start):
                 return
-            start = self._start
 
     def state_dict(self) -> dict[str, Any]:
         """Return where this loader stands, in global samples, as JSON values. Local."""
-        state = {"version": STATE_VERSION, "epoch": self._epoch, "position": self._position}
-        return {
-            **state,
-            "seed": self._seed(),
-            **self._facts(self._epoch, self._seed(), self._position),
-        }
+        self._seed(self._cursor)
+        return self._cursor.stored(self._facts(self._cursor))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, at any world size, with its seed. Local."""
-        self._given_seed, self._epoch, self._position = self._check_state(state)
-        self._start, self._restored = self._position, True
-        self._loads += 1
+        """Go on from `state`, at any world size, with its seed. Local."""
+        self._cursor = Cursor.restored(state, self._facts)
 
-    def _check_state(self, state: Mapping[str, Any]) -> tuple[int, int, int]:
-        if not isinstance(state, Mapping) or not {"version", "seed", "epoch", "position"} <= {
-            *state
-        }:
-            raise InvalidValueError(
-                "This is not a Loader's state. Pass what state_dict() returned."
-            )
-        if whole_number("The state's version", state["version"], 1) > STATE_VERSION:
-            raise InvalidValueError(
-                f"This Loader state has format version {state['version']}, and this xbackend reads "
-                f"up to {STATE_VERSION}. Upgrade xbackend."
-            )
-        seed, epoch = check_seed(state["seed"]), whole_number("epoch", state["epoch"])
-        position = whole_number("position", state["position"])
-        for name, now in self._facts(epoch, seed, position).items():
-            if state.get(name) != now:
-                raise InvalidValueError(
-                    f"The Loader's {name.replace('_', ' ')} was {state.get(name)} when this state "
-                    f"was saved, and is {now} now, so the remaining samples are unknown. Restore "
-                    "the earlier set-up, or leave the loader's state out and call set_epoch()."
-                )
-        return seed, epoch, position
-
-    def _facts(self, epoch: int, seed: int, position: int) -> dict[str, Any]:
+    def _facts(self, cursor: Cursor) -> dict[str, Any]:
         """Return what must stay the same for a position to keep its meaning."""
-        split = self._split()
-        sampled = self._sampler is not None and position
+        split, begun = self._split(), cursor.position > 0
+        readers = [split.world_size, max(self._num_workers, 1), split.size]
+        sampled = self._sampler is not None and begun
         return {
             "dataset_length": len(self._dataset) if self._indexed else None,
             "shuffle": self._shuffle,
-            "sampler_order": self._sampled_epoch(epoch, seed).fingerprint if sampled else None,
-            "ranks_workers_and_batch": [split.world_size, max(self._num_workers, 1), split.size]
-            if self._sharded and position
-            else None,
+            "sampler_order": self._sampled_epoch(cursor).fingerprint if sampled else None,
+            "ranks_workers_and_batch": readers if self._sharded and begun else None,
         }
 
     def _hold(self) -> None:
         """Make the next pass go on from here."""
-        self._start = self._position
+        self._cursor.start = self._cursor.position
 
     def _leave_finished_epoch(self) -> None:
         """Go on to the next epoch if this one is known to have no step left for any rank."""
+        cursor, split = self._cursor, self._split()
         if self._sampler is not None:
-            over = self._position >= sum(map(len, self._sampled_epoch().batches))
+            left = sum(map(len, self._sampled_epoch(cursor).batches)) - cursor.position
+        elif self._indexed:
+            left = split.kept(min(len(self._dataset) - cursor.position, split.size))
         else:
-            split = self._split()
-            over = self._indexed and not split.kept(
-                min(len(self._dataset) - self._position, split.size)
-            )
-        if over:
-            self.set_epoch(self._epoch + 1)
+            return
+        if not left:
+            cursor.begin(cursor.epoch + 1)
 
-    def _seed(self) -> int:
-        if self._given_seed is None:
-            self._given_seed = self._xb._seed or 0
-        return self._given_seed
+    def _seed(self, cursor: Cursor) -> int:
+        if cursor.seed is None:
+            cursor.seed = self._xb._seed or 0
+        return cursor.seed
 
     def _split(self) -> order.Split:
         rank, world_size = self._xb._identity.rank_and_size()
@@ -253,15 +216,13 @@ class Loader:
         size = self._size if self._is_global else self._size * world_size
         return order.Split(rank, world_size, size, self._tail, self._is_global)
 
-    def _sampled_epoch(self, epoch: int | None = None, seed: int | None = None) -> SampledEpoch:
+    def _sampled_epoch(self, cursor: Cursor) -> SampledEpoch:
         assert self._sampler is not None
-        epoch = self._epoch if epoch is None else epoch
-        key = digest("sampler", self._seed() if seed is None else seed, epoch)
+        key = digest("sampler", self._seed(cursor), cursor.epoch)
         if self._sampled is None or self._sampled.key != key:
             self._use_once("batch_sampler", self._sampler)
-            self._sampled = SampledEpoch(
-                self._sampler, Generators(self._xb), key, epoch, len(self._dataset)
-            )
+            generators, length = Generators(self._xb), len(self._dataset)
+            self._sampled = SampledEpoch(self._sampler, generators, key, cursor.epoch, length)
         return self._sampled
 
     def _use_once(self, name: str, source: object) -> None:
@@ -273,51 +234,47 @@ class Loader:
                 )
             self._iterator_used = True
 
-    def _pass(self, start: int) -> Iterator[Any]:
-        xb, epoch, loads = self._xb, self._epoch, self._loads
+    def _pass(self, cursor: Cursor) -> Iterator[Any]:
+        xb, epoch = self._xb, cursor.epoch
         fresh = self._collate is None or self._num_workers  # or the dataset may hold its arrays
         converter = xb._converter
         convert = converter.adopt_batch if fresh else partial(converter.to_tensor, numbers=False)
-        with closing(self._reads(start)) as reads:
+        with closing(self._reads(cursor)) as reads:
             for read in reads:
                 batch = xb.move(convert(read.batch), self._device)
-                if self._epoch == epoch:
-                    self._position, self._restored = read.end, False
+                if cursor.epoch == epoch:
+                    cursor.position, cursor.is_restored = read.end, False
                 yield batch
-                if loads != self._loads:
+                if cursor is not self._cursor:
                     return
-        if self._epoch == epoch:
-            self.set_epoch(epoch + 1)
+        if cursor.epoch == epoch:
+            cursor.begin(epoch + 1)
 
-    def _reads(self, start: int) -> Generator[Read, None, None]:
-        split, seed, epoch = self._split(), self._seed(), self._epoch
-        source = Source(self._xb, self._dataset, self._collate, digest("samples", seed, epoch))
-        with Generators(self._xb).borrowed(source.key):
-            tell_epoch(self._dataset, epoch)
-        tasks: Iterator[Any] = itertools.count()
-        reader: Reader
-        if not self._indexed:
-            self._use_once("The dataset", self._dataset)
-            reader = (
-                ShardedReader(source, split)
-                if self._sharded
-                else SplittingReader(source, split, start)
-            )
-        elif self._sampler is not None:
-            reader = IndexedReader(source, self._seed_samples)
-            tasks = order.sampled_steps(split, self._sampled_epoch().batches, start)
-        else:
-            length = len(self._dataset)
-            shuffled = order.permutation(length, seed, epoch) if self._shuffle else None
-            reader = IndexedReader(source, self._seed_samples)
-            tasks = order.regular_steps(split, length, shuffled, start)
-        workers = self._num_workers
-        with closing(
-            read_in_workers(reader, tasks, workers) if workers else read_here(reader, tasks)
-        ) as reads:
+    def _reads(self, cursor: Cursor) -> Generator[Read, None, None]:
+        split, workers = self._split(), self._num_workers
+        key = digest("samples", self._seed(cursor), cursor.epoch)
+        with Generators(self._xb).borrowed(key):
+            tell_epoch(self._dataset, cursor.epoch)
+        reader, tasks = self._work(Source(self._xb, self._dataset, self._collate, key), cursor)
+        reads = read_in_workers(reader, tasks, workers) if workers else read_here(reader, tasks)
+        with closing(reads):
             if self._sharded:
-                yield from in_lockstep(
-                    self._xb, until_all_end(reads, max(workers, 1)), split, start
-                )
+                own = until_all_end(reads, max(workers, 1))
+                yield from in_lockstep(self._xb, own, split, cursor.start)
             else:
                 yield from warn_if_split(until_all_end(reads, 1))
+
+    def _work(self, source: Source, cursor: Cursor) -> tuple[Reader, Iterator[Any]]:
+        """Return who reads this pass, and its tasks."""
+        split, start = self._split(), cursor.start
+        if not self._indexed:
+            self._use_once("The dataset", self._dataset)
+            if self._sharded:
+                return ShardedReader(source, split), itertools.count()
+            return SplittingReader(source, split, start), itertools.count()
+        reader = IndexedReader(source, self._seed_samples)
+        if self._sampler is not None:
+            return reader, order.sampled_steps(split, self._sampled_epoch(cursor).batches, start)
+        length, seed = len(self._dataset), self._seed(cursor)
+        shuffled = order.permutation(length, seed, cursor.epoch) if self._shuffle else None
+        return reader, order.regular_steps(split, length, shuffled, start)

@@ -65,7 +65,7 @@ def _repeated(
     batch_count = sample_count = 0
     for epoch in itertools.count() if epochs is None else range(epochs):
         before = batch_count
-        resumed = loader is not None and loader._start > 0  # and perhaps at its very end
+        resumed = loader is not None and loader._cursor.start > 0  # and perhaps at its very end
         for batch in source:
             batch_count += 1
             sample_count += 0 if samples is None else size(batch)

@@ -55,11 +55,6 @@ def get(name: str | None = None, *, like: object = None) -> Backend:
     return backend
 
 
-def owner_of(thing: object) -> Backend:
-    """Return what `get(like=thing)` does, without changing the backend's `reason`."""
-    return backend_named(_owner_name(thing))
-
-
 def resolve(name: object, label: str) -> str:
     """Return the backend's own name for `name`, as a person typed it."""
     if not isinstance(name, str):

@@ -23,6 +23,7 @@ from xbackend._base.errors import (
     XBackendError,
 )
 from xbackend._front.backend import Backend
+from xbackend._front.ranks import Ranks
 from xbackend._run.directory import check_template, create_directory
 from xbackend._run.encoding import plain
 from xbackend._run.metrics_file import MONITOR_PREFIX, MetricsFile
@@ -93,7 +94,7 @@ class Run:
         self._sinks: list[MetricsFile | TensorBoard] = []
         self._monitor: Monitor | None = None
         self._monitor_due = 0.0
-        self._alone = self._xb.world_size == 1
+        self._ranks = Ranks(self._xb, "Run.should_stop")
         with ExitStack() as stack:
             main = self._xb.is_main
             self._dir = self._together(lambda: self._prepare(stack) if main else None)[0]
@@ -180,7 +181,7 @@ class Run:
         if self._open is None:
             raise _outside("should_stop")
         if not self._stopping:
-            self._stopping = any(self._gather(self._signalled))
+            self._stopping = any(self._ranks.gather(lambda: self._signalled))
         return self._stopping
 
     def _prepare(self, stack: ExitStack) -> Path:
@@ -221,22 +222,16 @@ class Run:
 
     def _together(self, work: Callable[[], _Value]) -> list[_Value]:
         """Return every rank's `work()`. If it fails on one rank, raise on all."""
-        try:
-            result = work()
-        except Exception as error:
-            self._gather((None, f"{type(error).__name__}: {error}"))
-            if isinstance(error, OSError) and not isinstance(error, XBackendError):
-                raise StorageError(f"Cannot open the run {self._template!r}: {error}.") from error
-            raise
-        results = self._gather((result, ""))
-        for rank, (_, failure) in enumerate(results):
-            if failure:
-                raise ExecutionError(f"Rank {rank} could not open the run. {failure}")
-        return [found for found, _ in results]
 
-    def _gather(self, value: _Value) -> list[_Value]:
-        # With one process, a backend needs no dist hooks.
-        return [value] if self._alone else self._xb.dist.gather_objects(value)
+        def worded() -> _Value:
+            try:
+                return work()
+            except OSError as error:
+                if isinstance(error, XBackendError):
+                    raise
+                raise StorageError(f"Cannot open the run {self._template!r}: {error}.") from error
+
+        return Ranks(self._xb, "Run").gather(worded)
 
 
 def _outside(name: str) -> ExecutionError:

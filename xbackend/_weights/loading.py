@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 from xbackend._base.arguments import one_of
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._formats.lazy import HeldArray, LazyArray
+from xbackend._front.ranks import Ranks
 from xbackend._weights.live import backend_of, fill_tensor, memory_of, model_backend
 from xbackend._weights.matching import Match, match
 from xbackend._weights.naming import Rename
@@ -96,11 +97,7 @@ def refuse_contradiction(source: Source, layout: str | None) -> None:
 
 def on_every_rank(plan: Plan, call: str, work: Callable[[], _Result]) -> _Result:
     """Run `work`. With a sharded model, a failure on any rank raises on all of them."""
-    if not plan.is_sharded:
-        return work()
-    results: list[_Result] = []
-    plan.xb.dist._exchange(call, lambda: results.append(work()), patient=True)
-    return results[0]
+    return Ranks(plan.xb, call, patient=True).each(work) if plan.is_sharded else work()
 
 
 def _apart(source: Source, plan: Plan) -> Source:

@@ -17,11 +17,11 @@ from xbackend._base.errors import XBackendError
 from xbackend._base.nests import flatten, render
 from xbackend._checkpoints import Checkpoints
 from xbackend._checkpoints.objects import Objects, path_of
-from xbackend._checkpoints.ranks import Ranks
 from xbackend._checkpoints.values import checksum
 from xbackend._data import Loader
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._front.backend import Backend
+from xbackend._front.ranks import Ranks
 
 
 class _ResumeError(XBackendError, AssertionError):
