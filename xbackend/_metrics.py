@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xbackend._base.arguments import real_number
+from xbackend._base.arguments import kind_of, real_number
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._base.nests import MAX_DEPTH
 from xbackend._front.backend import Backend
@@ -106,8 +106,7 @@ class Metrics:
         is_tensor = xb.is_tensor(value)
         if not is_tensor and not is_numeric_array(value):
             raise InvalidTypeError(
-                f"{name} is a {type(value).__module__}.{type(value).__name__}. Pass a number or "
-                f"a one-element {xb.name} tensor."
+                f"{name} is a {kind_of(value)}. Pass a number or a one-element {xb.name} tensor."
             )
         if any(size != 1 for size in value.shape) or "complex" in str(value.dtype):
             raise InvalidValueError(

@@ -17,7 +17,7 @@ from xbackend import Device, hookimpl
 from xbackend.hookspecs.dist import Launch, Rendezvous
 from xbackend_paddle import private
 from xbackend_paddle.agent_store import agree_on_port
-from xbackend_paddle.store_socket import send_without_delay
+from xbackend_paddle.store_socket import send_without_delay, signals_held
 
 _TRANSPORTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "bkcl"}
 _HEAD_START = 0.2
@@ -73,7 +73,8 @@ def _store() -> Any:
 
 @hookimpl
 def xb_store_add(key: str, amount: int) -> int:
-    return int(_store().add(key, amount))
+    with signals_held():
+        return int(_store().add(key, amount))
 
 
 @hookimpl

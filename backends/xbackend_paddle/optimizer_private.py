@@ -157,7 +157,7 @@ def describe(optimizer: Any) -> OptimizerState:
         scheduler = optimizer._learning_rate
         native["scheduler"] = (type(scheduler).__name__, scheduler.state_dict())
     if isinstance(optimizer, LBFGS):
-        native["history"] = {key: dict(value) for key, value in optimizer.state.items()}
+        native["history"] = dict(optimizer.state)
     return OptimizerState(
         kind or name, kind is not None, float(optimizer.get_lr()), parameters, native
     )

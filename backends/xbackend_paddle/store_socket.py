@@ -1,12 +1,32 @@
-"""Making Paddle's store answer at once."""
+"""Making the connection to Paddle's store quick, and safe from signals."""
 
 from __future__ import annotations
 
 import os
+import signal
 import socket
 import stat
+import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+
+# The asynchronous signals that programs give handlers to. Paddle's own loader handles SIGCHLD.
+# SIGUSR1 stays free, since it is how `Run` shows where a stuck thread is.
+_NAMES = "SIGALRM SIGCHLD SIGCONT SIGHUP SIGINT SIGPROF SIGTERM SIGUSR2 SIGVTALRM SIGWINCH"
+_HANDLED = [getattr(signal, name) for name in _NAMES.split() if hasattr(signal, name)]
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Hold handled signals back: Paddle takes an interrupted read for a lost connection."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def store_sockets() -> Iterator[socket.socket]:

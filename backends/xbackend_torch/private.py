@@ -39,9 +39,8 @@ def inner_attribute(kind: type) -> str | None:
 def model_in_function(function: Any) -> object | None:
     """Find the model in the plain function that compiling a compiled model gives."""
     original = getattr(function, "_torchdynamo_orig_callable", None)
-    cells = getattr(original, "__closure__", None) if hasattr(original, "__wrapped__") else None
-    holders = [getattr(original, "__self__", None), *(cell.cell_contents for cell in cells or ())]
-    return next((holder for holder in holders if isinstance(holder, torch.nn.Module)), None)
+    owner: object = getattr(getattr(original, "__wrapped__", original), "__self__", None)
+    return owner if isinstance(owner, torch.nn.Module) else None
 
 
 def custom_device_type() -> str:

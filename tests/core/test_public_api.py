@@ -68,6 +68,16 @@ def test_importing_is_light_and_silent(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_ml_dtypes_waits_until_it_is_needed():
+    sample = Path(__file__).parents[1] / "fixtures" / "job-v1" / "torch"
+    source = f"""
+        import sys, xbackend
+        xbackend.Checkpoints, xbackend.Loader, xbackend.Run
+        print(len(dict(xbackend.read_weights({str(sample)!r}))), "ml_dtypes" in sys.modules)
+    """
+    assert python(source) == "6 False\n"
+
+
 def test_no_module_hides_a_function():
     for module in pkgutil.walk_packages(xbackend.__path__, "xbackend."):
         importlib.import_module(module.name)

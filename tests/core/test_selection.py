@@ -7,6 +7,7 @@ import pytest
 from programs import ROOT, install, python, run, write
 
 CORE = (ROOT / "examples/xbackend-numpy/xbackend_numpy/core.py").read_text()
+CORE = CORE.replace("import ml_dtypes\n", "")  # it is slow, and nothing here casts
 NO_REAL_FRAMEWORK = "import sys; sys.modules.update(torch=None, paddle=None)\n"
 
 

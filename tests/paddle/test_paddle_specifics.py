@@ -125,6 +125,26 @@ def test_native_optimizers_and_schedulers_resume(kind):
     check_resume(xb, build, step)
 
 
+def test_lbfgs_resumes():
+    def build():
+        model = nn.Linear(3, 3)
+        return {
+            "model": model,
+            "optimizer": paddle.optimizer.LBFGS(0.1, 2, parameters=model.parameters()),
+        }
+
+    def step(job):
+        def closure():
+            xb.train.zero_grad(job["optimizer"])
+            loss = (job["model"](paddle.eye(3)) ** 4).mean()
+            loss.backward()
+            return loss
+
+        job["optimizer"].step(closure)
+
+    check_resume(xb, build, step)
+
+
 @pytest.mark.skipif(not hasattr(paddle, "enable_compat"), reason="this Paddle has no fake torch")
 def test_the_fake_torch_is_known_for_paddle():
     source = """

@@ -52,3 +52,8 @@ def did_you_mean(word: str, candidates: Iterable[str]) -> str:
 
     near = difflib.get_close_matches(word.lower(), list(candidates), n=1)
     return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def kind_of(value: object) -> str:
+    """Name a value's type, with its module: both frameworks call theirs `Tensor`."""
+    return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")

@@ -13,6 +13,7 @@ from xbackend._formats import dtypes
 from xbackend._formats.blobs import CHUNK_BYTES, Blob, HeldBytes, MalformedError
 from xbackend._formats.lazy import StoredArray, checked_sizes
 from xbackend._formats.unpickling import Allowed, Ignored, LongText, Unfinished, safe_key
+from xbackend._front.dtypes import dtype_named, is_extended
 
 _NUMERIC_CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
 
@@ -107,8 +108,8 @@ def _new_dict(items: object = None) -> dict[object, object]:
 
 def _new_dtype(code: object, *flags: object) -> Unfinished:
     def finish(state: Any) -> object:
-        if isinstance(code, Allowed) and isinstance(code.meaning, np.dtype):
-            return code.meaning
+        if isinstance(code, Allowed) and isinstance(code.meaning, str):
+            return dtype_named(code.meaning)
         if not isinstance(code, str) or not _NUMERIC_CODE.fullmatch(code):
             return Ignored()
         return np.dtype(code).newbyteorder(">" if state[1] == ">" else "<")
@@ -153,11 +154,7 @@ PLAIN_DATA = table(
     Allowed("collections.deque", lambda *arguments: []),
     Allowed("numpy.ndarray"),
     Allowed("numpy.dtype", _new_dtype),
-    *(
-        Allowed(f"ml_dtypes.{name}", meaning=dtype)
-        for name, dtype in dtypes.BY_NAME.items()
-        if dtype == dtypes.BFLOAT16 or dtypes.is_float8(dtype)
-    ),
+    *(Allowed(f"ml_dtypes.{name}", meaning=name) for name in filter(is_extended, dtypes.NAMES)),
     *(
         entry
         for core in ("numpy.core", "numpy._core")  # numpy 1 and numpy 2

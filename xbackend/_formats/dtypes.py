@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+from xbackend._front.dtypes import is_extended
 
 _SAFETENSORS_CODES = {
     "bool": "BOOL",
@@ -31,10 +30,8 @@ _SAFETENSORS_CODES = {
     "float8_e8m0fnu": "F8_E8M0",
 }
 
-BY_NAME: dict[str, np.dtype[Any]] = {
-    name: np.dtype(getattr(ml_dtypes, name, name)) for name in [*_SAFETENSORS_CODES, "complex128"]
-}
-BY_SAFETENSORS_CODE = {code: BY_NAME[name] for name, code in _SAFETENSORS_CODES.items()}
+NAMES = frozenset([*_SAFETENSORS_CODES, "complex128"])
+NAME_BY_SAFETENSORS_CODE = {code: name for name, code in _SAFETENSORS_CODES.items()}
 
 
 def safetensors_code(dtype: np.dtype[Any]) -> str | None:
@@ -53,5 +50,9 @@ def is_float8(dtype: np.dtype[Any]) -> bool:
 
 def largest(dtype: np.dtype[Any]) -> float:
     """Return the largest finite value of a floating type."""
+    if not is_extended(dtype.name):
+        return float(np.finfo(dtype).max)
+    import ml_dtypes
+
     describe: Any = ml_dtypes.finfo
     return float(describe(dtype).max)

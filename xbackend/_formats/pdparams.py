@@ -17,6 +17,7 @@ from xbackend._formats.contents import Contents, containers
 from xbackend._formats.copying import bytes_of
 from xbackend._formats.lazy import JoinedArray, LazyArray, StoredArray, checked_sizes
 from xbackend._formats.unpickling import Allowed, PickleReader, refusal
+from xbackend._front.dtypes import dtype_named
 
 _NAMES = "StructuredToParameterName@@"
 _SPLITS = "UnpackBigParamInfor@@"
@@ -86,13 +87,11 @@ def _restore_dtypes(group: dict[Any, Any], names: Mapping[Any, Any]) -> None:
         if not isinstance(array, LazyArray):
             continue
         name = names.get(key)
-        noted = (
-            dtypes.BY_NAME.get(name.rpartition(_DTYPE_MARK)[2]) if isinstance(name, str) else None
-        )
+        noted = name.rpartition(_DTYPE_MARK)[2] if isinstance(name, str) else ""
         if array.dtype.name == "uint16":  # Paddle has no uint16: it is how bfloat16 is stored.
-            group[key] = array.reinterpreted(dtypes.BFLOAT16)
-        elif array.dtype == np.int8 and noted is not None and dtypes.is_float8(noted):
-            group[key] = array.reinterpreted(noted)
+            group[key] = array.reinterpreted(dtype_named("bfloat16"))
+        elif array.dtype == np.int8 and noted in dtypes.NAMES and noted.startswith("float8"):
+            group[key] = array.reinterpreted(dtype_named(noted))
 
 
 def encode(arrays: Mapping[str, LazyArray]) -> Iterator[bytes | memoryview]:
@@ -122,11 +121,11 @@ def encode(arrays: Mapping[str, LazyArray]) -> Iterator[bytes | memoryview]:
 
 
 def _stored_dtype(name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if dtype == dtypes.BFLOAT16:
+    if dtype.name == "bfloat16":
         return np.dtype(np.uint16)
     if dtypes.is_float8(dtype):
         return np.dtype(np.int8)
-    if dtype.name in ("uint16", "uint32", "uint64") or dtype.name not in dtypes.BY_NAME:
+    if dtype.name in ("uint16", "uint32", "uint64") or dtype.name not in dtypes.NAMES:
         raise InvalidValueError(
             f"{name!r} is {dtype.name}, which Paddle cannot load from a .pdparams file. "
             "Cast it, or save as .safetensors."

@@ -17,6 +17,7 @@ from xbackend._formats.blobs import MalformedError, OpenFile, RefusedError, Span
 from xbackend._formats.contents import Contents
 from xbackend._formats.copying import bytes_of
 from xbackend._formats.lazy import LazyArray, StoredArray
+from xbackend._front.dtypes import dtype_named
 
 VERSION_KEY = "xbackend.weights"
 VERSION = 1
@@ -55,12 +56,14 @@ def read(file: OpenFile) -> Contents:
 def _array(name: str, entry: Any, data: Span) -> StoredArray:
     match entry:
         case {"dtype": str(code), "shape": shape, "data_offsets": [int(first), int(last)]}:
-            if code not in dtypes.BY_SAFETENSORS_CODE:
+            if code not in dtypes.NAME_BY_SAFETENSORS_CODE:
                 raise RefusedError(f"{name!r} has the dtype {code!r}, which numpy cannot hold.")
             if last > data.size:
                 raise MalformedError(f"{name!r} ends at byte {last} of {data.size} bytes of data")
             blob = Span(data, first, last - first)
-            return StoredArray.filling(blob, dtypes.BY_SAFETENSORS_CODE[code], shape)
+            return StoredArray.filling(
+                blob, dtype_named(dtypes.NAME_BY_SAFETENSORS_CODE[code]), shape
+            )
     raise MalformedError(f"its header does not describe {name!r} as a tensor")
 
 

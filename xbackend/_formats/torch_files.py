@@ -25,6 +25,7 @@ from xbackend._formats.blobs import (
 from xbackend._formats.contents import Contents
 from xbackend._formats.lazy import HeldArray, LazyArray, StoredArray
 from xbackend._formats.unpickling import Allowed, PickleReader, call
+from xbackend._front.dtypes import dtype_named
 
 LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -88,19 +89,19 @@ def _tensor_with_attributes(rebuild: object, kind: object, arguments: object, st
 
 
 def _dtype_of(name: object) -> np.dtype[Any]:
-    if not isinstance(name, Allowed) or not isinstance(name.meaning, np.dtype):
+    if not isinstance(name, Allowed) or not isinstance(name.meaning, str):
         raise MalformedError("a tensor has no dtype")
-    return name.meaning
+    return dtype_named(name.meaning)
 
 
 _ALLOWED = PLAIN_DATA | table(
-    *(Allowed(f"torch.{name}", meaning=dtype) for name, dtype in dtypes.BY_NAME.items()),
+    *(Allowed(f"torch.{name}", meaning=name) for name in dtypes.NAMES),
     *(
-        Allowed(f"{module}.{kind}Storage", meaning=dtypes.BY_NAME[name])
+        Allowed(f"{module}.{kind}Storage", meaning=name)
         for kind, name in _STORAGE_DTYPES.items()
         for module in ("torch", "torch.cuda")
     ),
-    Allowed("torch.storage.UntypedStorage", meaning=dtypes.BY_NAME["uint8"]),
+    Allowed("torch.storage.UntypedStorage", meaning="uint8"),
     Allowed("torch._utils._rebuild_tensor", _tensor_v2),
     Allowed("torch._utils._rebuild_tensor_v2", _tensor_v2),
     Allowed("torch._utils._rebuild_tensor_v3", _tensor_v3),

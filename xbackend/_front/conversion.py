@@ -13,6 +13,7 @@ from xbackend._base.errors import InvalidTypeError, InvalidValueError, XBackendE
 from xbackend._base.nests import Flat, convert_once, flatten, render
 from xbackend._base.plain_nests import NotPlainError, PlainWalker
 from xbackend._front import registry
+from xbackend._front.dtypes import dtype_named
 from xbackend._front.registry import Loaded
 
 _WIDER = {"uint16": "int32", "uint32": "int64"}  # Paddle reads uint16 as bfloat16
@@ -35,13 +36,6 @@ SHARED_DTYPES = frozenset(
     ]
 ) | frozenset(_EXTENDED)
 _READY = frozenset(np.dtype(name) for name in SHARED_DTYPES.difference(_EXTENDED))
-
-
-def dtype_named(name: str) -> np.dtype[Any]:
-    """Return numpy's dtype of that name, bfloat16 and fp8 included."""
-    if name in _EXTENDED:
-        import ml_dtypes  # noqa: F401  (it registers these names)
-    return np.dtype(name)
 
 
 def is_numeric_array(node: object) -> bool:
@@ -207,7 +201,7 @@ class Converter:
         arrays: dict[int, NDArray[Any]] = {}
         seen: dict[int, NDArray[Any]] = {}
         for position, (leaf, path) in enumerate(zip(new, flat.paths, strict=True)):
-            if isinstance(leaf, (np.ndarray, np.generic)):
+            if is_numeric_array(leaf):
                 if id(leaf) not in seen:
                     seen[id(leaf)] = prepare(leaf, render("batch", path), copy=copy)
                 arrays[position] = seen[id(leaf)]

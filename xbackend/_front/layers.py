@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from xbackend._base.arguments import kind_of
 from xbackend._base.errors import InvalidTypeError
 from xbackend._front.plugins import Hooks
 from xbackend._front.registry import Loaded
@@ -14,9 +15,8 @@ from xbackend.hookspecs.train import LayerInfo
 def require_model(backend: Loaded, model: object) -> None:
     """Refuse what is not a model of this backend's framework."""
     if not isinstance(model, backend.model_types):
-        kind = type(model)
         raise InvalidTypeError(
-            f"Expected a {backend.name} model, not a {kind.__module__}.{kind.__name__}. "
+            f"Expected a {backend.name} model, not a {kind_of(model)}. "
             "Pass the model itself, to the backend from xbackend.get(like=model)."
         )
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xbackend._base.arguments import one_of
+from xbackend._base.arguments import kind_of, one_of
 from xbackend._base.containers import is_container
 from xbackend._base.devices import Device
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
@@ -132,7 +132,7 @@ class Reducer:
             shape, dtype = leaf.shape, leaf.dtype.name
         else:
             raise InvalidTypeError(
-                f"{name} is a {type(leaf).__module__}.{type(leaf).__name__}, not a "
+                f"{name} is a {kind_of(leaf)}, not a "
                 f"{self._backend.name} tensor or an array. Send other values with gather_objects."
             )
         if dtype not in SHARED_DTYPES and dtype not in ("uint16", "uint32"):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from xbackend._base.arguments import one_of, real_number
+from xbackend._base.arguments import kind_of, one_of, real_number
 from xbackend._base.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from xbackend._front.backend import backend_named
 from xbackend._front.grouping import group_parameters
@@ -246,8 +246,8 @@ class Train:
         if kind not in self._optimizer_types:
             if not self._hooks.xb_is_optimizer(candidate=optimizer):
                 raise InvalidTypeError(
-                    f"Expected a {self._backend.name} optimizer, not a {kind.__module__}."
-                    f"{kind.__name__}. Build one with xb.train.optimizer()."
+                    f"Expected a {self._backend.name} optimizer, not a {kind_of(optimizer)}. "
+                    "Build one with xb.train.optimizer()."
                 )
             self._optimizer_types.add(kind)
 

@@ -8,13 +8,13 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._formats.copying import Array
 from xbackend._formats.dtypes import safetensors_code
 from xbackend._formats.lazy import HeldArray, LazyArray
+from xbackend._front.dtypes import dtype_named, is_extended
 
 FromTensor: TypeAlias = Callable[[Any], LazyArray | Array | None]
 ToTensor: TypeAlias = Callable[[LazyArray], Any]
@@ -171,7 +171,7 @@ def _stored(node: Mapping[str, Any], arrays: Mapping[str, LazyArray]) -> LazyArr
 
 
 def _name(dtype: np.dtype[Any], path: str) -> str:
-    if dtype.type.__module__.startswith("ml_dtypes"):
+    if is_extended(dtype.name):
         return dtype.name
     if dtype.kind not in "biufcSUMm" or not dtype.itemsize:
         raise InvalidTypeError(
@@ -182,7 +182,7 @@ def _name(dtype: np.dtype[Any], path: str) -> str:
 
 
 def _dtype_named(name: str) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
+    dtype = dtype_named(name)
     if dtype.hasobject:
         raise ValueError(f"{name!r} is no stored dtype")
     return dtype

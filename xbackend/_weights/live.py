@@ -14,6 +14,7 @@ from xbackend._formats.copying import Array
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._front import registry
 from xbackend._front.backend import Backend, backend_named
+from xbackend._front.dtypes import dtype_named
 from xbackend.hookspecs.state import LayerParts
 
 
@@ -81,9 +82,9 @@ def lazy_tensors(xb: Backend, tensors: list[Any]) -> list[LazyArray]:
     """Show tensors as lazy arrays. Reading one that is spread over ranks is collective."""
 
     def lazy(tensor: Any, shape: tuple[int, ...], dtype: str) -> LazyArray:
-        if dtype not in dtypes.BY_NAME:
+        if dtype not in dtypes.NAMES:
             raise UnsupportedError(f"A tensor is {dtype}, which numpy cannot hold. Cast it first.")
-        return HeldArray(lambda: _values(xb, tensor), shape, dtypes.BY_NAME[dtype])
+        return HeldArray(lambda: _values(xb, tensor), shape, dtype_named(dtype))
 
     infos = xb._hooks.xb_tensor_info(tensors=tensors)
     return [lazy(t, info.shape, info.dtype) for t, info in zip(tensors, infos, strict=True)]

@@ -132,7 +132,7 @@ def _from_model(xb: Backend, model: object, key: str | None) -> Source:
 
 def _is_array(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.name in dtypes.BY_NAME
+        return value.dtype.name in dtypes.NAMES
     return registry.tensor_owner(type(value)) is not None
 
 

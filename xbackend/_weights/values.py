@@ -9,12 +9,13 @@ import numpy as np
 from xbackend._formats import dtypes
 from xbackend._formats.copying import Array, copy_into
 from xbackend._formats.lazy import BLOCK_BYTES, LazyArray, StoredArray
+from xbackend._front.dtypes import dtype_named
 
 
 def with_true_dtype(array: LazyArray, target: np.dtype[Any], layout: str) -> LazyArray:
     """Undo Paddle's habit of handing out bfloat16 as uint16, and fp8 as int8."""
     if layout == "paddle" and array.dtype == np.uint16 and dtypes.is_float(target):
-        return array.reinterpreted(dtypes.BFLOAT16)
+        return array.reinterpreted(dtype_named("bfloat16"))
     if layout == "paddle" and array.dtype == np.int8 and dtypes.is_float8(target):
         return array.reinterpreted(target)
     return array

@@ -13,7 +13,8 @@ import pytest
 
 import xbackend
 from xbackend._base.addresses import free_port
-from xbackend._front.conversion import SHARED_DTYPES, dtype_named
+from xbackend._front.conversion import SHARED_DTYPES
+from xbackend._front.dtypes import dtype_named
 from xbackend.testing._contract.base import Contract, in_new_processes, on_ranks, refused
 from xbackend.testing._harness import Harness
 from xbackend.testing._launching import rank_environments, run_together
@@ -204,7 +205,7 @@ class DistContract(Contract):
                 lambda: dist.all_reduce(self.tensor([2**62] * 99, "int64")),
             ),
             (TypeError, "complex", lambda: dist.all_reduce(self.tensor([1], "complex64"), "min")),
-            (TypeError, "builtins.str", lambda: dist.all_reduce("a" if odd else 1)),
+            (TypeError, "x is a str", lambda: dist.all_reduce("a" if odd else 1)),
             (TypeError, "pickle", lambda: dist.gather_objects((lambda: 0) if odd else 1)),
             (RuntimeError, "same order", lambda: dist.barrier() if odd else dist.all_reduce(1)),
         ]
@@ -226,6 +227,16 @@ class DistContract(Contract):
         else:
             time.sleep(1)
         assert xb.dist.all_reduce(1) == xb.world_size
+
+    @on_ranks
+    def test_signals_do_not_break_collectives(self) -> None:
+        before = signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        try:
+            assert sum(self.xb.dist.all_reduce(1) for _ in range(50)) == 50 * self.xb.world_size
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, before)
 
     @on_ranks
     def test_main_goes_first(self) -> None:

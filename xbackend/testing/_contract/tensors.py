@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 
-from xbackend._front.conversion import SHARED_DTYPES, dtype_named
+from xbackend._front.conversion import SHARED_DTYPES
+from xbackend._front.dtypes import dtype_named
 from xbackend.testing._contract.base import Contract, offered, refused
 
 
