@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
+import time
+from collections import deque
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +18,14 @@ from xbackend_torch import private
 
 _stores: dict[tuple[str, int], Any] = {}  # kept, so that a job can be left and joined again
 _joins = itertools.count()
+_latest: deque[Any] = deque(maxlen=2)
+
+
+def _finish(work: Any) -> None:
+    # If gloo's thread is the last to hold a collective's tensors, it needs the GIL to free them,
+    # and deadlocks with a destroy_process_group that holds the GIL. So we hold them longer.
+    _latest.append(work)
+    work.wait()
 
 
 def transport(device: Device) -> str:
@@ -48,7 +58,9 @@ def xb_join(rendezvous: Rendezvous) -> None:
 
 @hookimpl
 def xb_leave() -> None:
+    time.sleep(0.02)  # frees the GIL, as in _finish, for the collectives of DDP and of the user
     dist.destroy_process_group()
+    _latest.clear()
 
 
 @hookimpl
@@ -65,20 +77,20 @@ def xb_store_add(key: str, amount: int) -> int:
 @hookimpl
 def xb_all_gather(tensor: Any) -> Any:
     rows = tensor.new_empty(dist.get_world_size(), len(tensor))
-    dist.all_gather(list(rows), tensor)
+    _finish(dist.all_gather(list(rows), tensor, async_op=True))
     return rows.view(-1)
 
 
 @hookimpl
 def xb_broadcast(tensor: Any, src: int) -> Any:
-    dist.broadcast(tensor, src)
+    _finish(dist.broadcast(tensor, src, async_op=True))
     return tensor
 
 
 @hookimpl
 def xb_all_reduce(tensor: Any, op: str) -> Any:
     buffer = tensor.detach().clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(buffer, getattr(dist.ReduceOp, op.upper()))
+    _finish(dist.all_reduce(buffer, getattr(dist.ReduceOp, op.upper()), async_op=True))
     return buffer
 
 

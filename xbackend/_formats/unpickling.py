@@ -24,7 +24,7 @@ _MAX_INSTRUCTIONS = 5_000_000
 
 @dataclass(frozen=True)
 class Allowed:
-    """A name that a pickle may use, with our stand-in for calling it or the dtype that it denotes."""
+    """A name that a pickle may use, with our stand-in for calling it or the dtype it denotes."""
 
     name: str
     call: Callable[..., object] | None = None

@@ -232,12 +232,15 @@ class Converter:
             return tensors
         hooks = self._backend.hooks
         reachable = hooks.xb_devices()
+        infos = owner.hooks.xb_tensor_info(tensors=tensors)
         safe = [
             tensor
-            for tensor, info in zip(
-                tensors, owner.hooks.xb_tensor_info(tensors=tensors), strict=True
-            )
-            if info.dtype in SHARED_DTYPES and info.device in reachable and 0 not in info.shape
+            for tensor, (shape, dtype, device) in zip(tensors, infos, strict=True)
+            # Older frameworks know no fp8 in DLPack.
+            if dtype in SHARED_DTYPES
+            and "float8" not in dtype
+            and device in reachable
+            and 0 not in shape
         ]
         exported = owner.hooks.xb_export_dlpack(tensors=safe)
         imported = hooks.xb_import_dlpack(tensors=exported) if exported else None

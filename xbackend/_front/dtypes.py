@@ -19,5 +19,6 @@ def dtype_named(name: str) -> np.dtype[Any]:
     if is_extended(name):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        kind: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(kind)
     return np.dtype(name)

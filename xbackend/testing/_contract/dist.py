@@ -35,9 +35,10 @@ def _own_group_then_death(harness: Harness, port: str) -> None:
 
 def _rejoin_then_time_out(harness: Harness) -> None:
     xb = xbackend.get(harness.backend)
-    xb.setup("cpu")
-    xb.dist.barrier()
-    xb.dist.shutdown()
+    for _ in range(30):  # leaving straight after a collective is a race with the transport
+        xb.setup("cpu")
+        xb.dist.barrier()
+        xb.dist.shutdown()
     with refused(RuntimeError, r"Call xb.setup\(\) first"):
         xb.dist.barrier()
     xb.setup("cpu")
