@@ -28,6 +28,11 @@ def xb_wrap(model: Any, strategy: str, device: Device, find_unused_parameters: b
         return nn.parallel.DistributedDataParallel(
             model, find_unused_parameters=find_unused_parameters
         )
+    if device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        raise UnsupportedError(
+            f"fully_shard needs a GPU in torch {torch.__version__}, and this process is on the "
+            "CPU. Use strategy='ddp', or upgrade torch."
+        )
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

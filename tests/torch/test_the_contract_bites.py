@@ -21,7 +21,7 @@ FAULTS = {
     "xb_seed": "lambda seed: seed and real(seed)",
     "xb_rng_state": "lambda device: (real(device), torch.rand(1))[0]",
     "xb_set_rng_state": "lambda state, device: None",
-    "xb_unwrap": "lambda model: getattr(model, 'module', None) or real(model)",
+    "xb_unwrap": "lambda model: getattr(model, 'module', real(model))",
     "xb_tensor_types": "lambda: (torch.nn.Parameter,)",
     "xb_tensor_info": "lambda tensors: [i._replace(dtype='float32') for i in real(tensors)]",
     "xb_move": "lambda tensors, device, dtype, non_blocking: "

@@ -146,6 +146,10 @@ def test_wrappers_that_need_a_group(tmp_path):
             xb.train.step(optimizer, clip_norm=1)
 
         stack = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)
+        if torch.__version__ < "2.7":
+            with pytest.raises(xbackend.UnsupportedError, match="needs a GPU"):
+                xb.train.wrap(stack, "fsdp")
+            raise SystemExit
         sharded = xb.train.wrap(stack, "fsdp")
         assert all(hasattr(block, "reshard") for block in sharded.layers)
         sharded(torch.ones(1, 2, 4)).sum().backward()
