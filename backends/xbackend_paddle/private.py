@@ -188,6 +188,9 @@ def stop_workers(iterator: Any) -> None:
     """End a DataLoader's workers: politely, and then by force."""
     core._erase_process_pids(id(iterator))  # or Paddle would report a worker that we kill
     iterator._try_shutdown_all(2)
+    # A traceback may keep the iterator until a forked process collects it, where the reader's
+    # destructor would wait for good for threads that were not forked.
+    iterator._reader = None
     for worker in iterator._workers:
         worker.kill()
         worker.join()

@@ -88,6 +88,26 @@ def test_large_batches_survive_the_way_from_the_workers():
         assert [float(batch[0, -1]) for batch in loader] == list(range(0, 64, 4))
 
 
+def test_a_failed_pass_does_not_hang_later_workers():
+    source = """
+        import gc, time, numpy as np, paddle, xbackend
+        from xbackend.testing._contract.samples import Faulty
+
+        class Collecting(Faulty):
+            def __getitem__(self, index):
+                return np.array(gc.collect())
+
+        gc.disable()
+        try:
+            list(xbackend.Loader(xbackend.get(), Faulty(KeyError()), 2, num_workers=1))
+        except KeyError as error:
+            error.cycle = error
+        time.sleep(6)  # until Paddle's reading thread lets go of its iterator
+        print(len(list(paddle.io.DataLoader(Collecting(None), batch_size=8, num_workers=1))))
+    """
+    assert python(source, timeout=45).endswith("1\n")
+
+
 def test_set_lr_refuses_a_scheduled_optimizer():
     scheduler = paddle.optimizer.lr.StepDecay(0.1, 2)
     optimizer = paddle.optimizer.SGD(scheduler, parameters=nn.Linear(2, 2).parameters())

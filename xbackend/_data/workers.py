@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import multiprocessing.util
 import os
@@ -43,10 +44,9 @@ def read_in_workers(reader: Reader, tasks: Iterator[Any], num_workers: int) -> R
     """Read in the framework's workers, which end when this generator does."""
     xb, dataset, collate, key = reader.source
     try:
-        with Generators(xb).borrowed(key), _sigterm_held():  # the pools draw their seeds
-            pool = xb._hooks.xb_start_workers(
-                job=_Job(reader), tasks=tasks, num_workers=num_workers
-            )
+        job = _Job(reader)
+        with Generators(xb).borrowed(key), _sigterm_held(), _collector_paused():
+            pool = xb._hooks.xb_start_workers(job=job, tasks=tasks, num_workers=num_workers)
     except (pickle.PicklingError, AttributeError, TypeError):
         require_picklable("dataset", dataset)
         require_picklable("collate", collate)
@@ -86,6 +86,18 @@ def _sigterm_held() -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keep new workers from collecting the parent's garbage, whose destructors can hang there."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def _end_with_parent(parent: int) -> None:
     creator = multiprocessing.parent_process()  # a fork server, not our parent, may have forked us
     while os.getppid() == parent and (creator is None or creator.is_alive()):
@@ -99,8 +111,12 @@ class _Job:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._worker = 0
+        self._collects = gc.isenabled()
 
     def start(self, worker: int) -> None:
+        gc.freeze()
+        if self._collects:
+            gc.enable()
         # Pre-emption signals the whole process group, and the parent needs batches until it stops.
         signal.signal(signal.SIGTERM, lambda *_: None)
         if _CAN_MASK:

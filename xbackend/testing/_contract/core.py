@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import json
 import pickle
@@ -181,6 +182,7 @@ class CoreContract(TensorContract):
         assert self.xb.unwrap(model) is model
 
     def _probe(self, epochs: int) -> list[list[float]]:
+        gc.collect()  # a native loader's worker can hang on collecting an earlier loader
         loader = self.harness.native_loader(_Probe(self.harness), 2, self.xb.seed_worker)
         batches = [batch for _ in range(epochs) for batch in offered(loader, "loader")]
         return [self.values(batch[0] if isinstance(batch, list) else batch)[0] for batch in batches]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import json
 import multiprocessing
@@ -200,6 +201,25 @@ class DataContract(Contract):
         del batches
         assert not multiprocessing.active_children()
 
+    def test_workers_leave_the_parents_garbage_alone(self) -> None:
+        parent = os.getpid()
+
+        class Garbage:
+            def __del__(self) -> None:
+                if os.getpid() != parent:
+                    os._exit(1)
+
+        def collect(samples: list[int]) -> bool:
+            gc.collect()
+            return gc.isenabled()
+
+        cycle: list[Any] = [Garbage()]
+        cycle.append(cycle)
+        gc.collect()  # which moves it to the generation that is collected least often
+        del cycle
+        with start_method("fork"):
+            assert list(Loader(self.xb, [0], 1, num_workers=1, collate=collect)) == [True]
+
     def test_spawned_workers(self) -> None:
         dataset: Any = Noisy(self.harness, 4)
         expected = self._rows(Loader(self.xb, dataset, 2))
@@ -215,6 +235,7 @@ class DataContract(Contract):
         monkeypatch.setenv("WORLD_SIZE", "2")
         seen = []
         for rank in "01":
+            gc.collect()  # a native loader's worker can hang on collecting an earlier loader
             monkeypatch.setenv("RANK", rank)
             for batch in self.harness.native_loader(dataset, 2):
                 seen += self.values(batch[0] if isinstance(batch, list) else batch)
