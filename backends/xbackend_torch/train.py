@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -17,6 +18,8 @@ from xbackend_torch import optimizers, private
 
 _FSDP = "torch.distributed.fsdp"
 _NORMS = (private.BatchNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+# Parameters that fully_shard has replaced, for as long as an earlier optimizer holds on to them.
+_replaced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @hookimpl
@@ -41,9 +44,11 @@ def xb_wrap(model: Any, strategy: str, device: Device, find_unused_parameters: b
         torch.distributed.broadcast(shared.view(-1).view(torch.uint8), 0)
         tensor.detach().copy_(shared)
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-    for block in _blocks(model):
-        fully_shard(block, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    before = {id(parameter): parameter for parameter in model.parameters()}
+    for part in (*_blocks(model), model):
+        fully_shard(part, mesh=mesh)
+    _replaced.update({key: before[key] for key in before.keys() - map(id, model.parameters())})
+    return model
 
 
 def _blocks(model: Any) -> list[Any]:
@@ -154,6 +159,11 @@ def xb_clip(optimizer: Any, max_norm: float) -> Any:
 
 @hookimpl
 def xb_step(optimizer: Any) -> None:
+    if _replaced and any(id(p) in _replaced for g in optimizer.param_groups for p in g["params"]):
+        raise UnsupportedError(
+            "This optimizer holds parameters that wrap(model, 'fsdp') has since replaced by "
+            "shards, so it would train nothing. Build it after wrapping the model."
+        )
     optimizer.step()
 
 

@@ -239,6 +239,21 @@ class TrainContract(Contract):
             np.testing.assert_allclose(self._output(model), expected, atol=2e-5)
 
     @on_ranks
+    def test_an_optimizer_from_before_wrap_trains_or_is_refused(self) -> None:
+        for strategy in ("ddp", "fsdp"):
+            layer = self._layer()
+            optimizer = self.xb.train.optimizer(layer, "sgd", lr=0.1)
+            try:
+                model = self.xb.train.wrap(layer, strategy)
+                self._backward(model)
+                self.xb.train.step(optimizer)
+            except xbackend.UnsupportedError:
+                assert strategy == "fsdp"
+                continue
+            expected = _reference("sgd", {"weight_decay": 0}, None, [0.1])
+            np.testing.assert_allclose(self._output(model), expected, atol=2e-5)
+
+    @on_ranks
     def test_no_sync_keeps_gradients_local(self) -> None:
         xb, layer = self.xb, self._layer()
         model = xb.train.wrap(layer)
