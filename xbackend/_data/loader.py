@@ -12,6 +12,7 @@ from xbackend._base.arguments import one_of, whole_number
 from xbackend._base.errors import ExecutionError, InvalidTypeError, InvalidValueError
 from xbackend._base.seeds import check_seed, digest
 from xbackend._data import order
+from xbackend._data.agreeing import claim_order, watch_beginnings
 from xbackend._data.cursor import Cursor
 from xbackend._data.datasets import is_indexed
 from xbackend._data.generators import Generators
@@ -25,7 +26,7 @@ from xbackend._data.readers import (
 )
 from xbackend._data.sampling import SampledEpoch
 from xbackend._data.sharding import Shard, refuse_iterator_in_workers, require_iterable, tell_epoch
-from xbackend._data.streams import in_lockstep, until_all_end, warn_if_split
+from xbackend._data.streams import in_lockstep, until_all_end
 from xbackend._data.workers import read_here, read_in_workers
 from xbackend._front.backend import Backend
 
@@ -262,7 +263,19 @@ class Loader:
                 own = until_all_end(reads, max(workers, 1))
                 yield from in_lockstep(self._xb, own, split, cursor.start)
             else:
-                yield from warn_if_split(until_all_end(reads, 1))
+                claim_order(self._xb, self._order_in_words(cursor))
+                yield from watch_beginnings(self._xb, until_all_end(reads, 1))
+
+    def _order_in_words(self, cursor: Cursor) -> str:
+        """Name all that decides which samples a pass puts into which global batch."""
+        words = [f"{len(self._dataset)} samples" if self._indexed else "a stream"]
+        if self._sampler is not None:
+            words.append(f"in the batch_sampler's order {self._sampled_epoch(cursor).fingerprint}")
+        else:
+            words.append(f"in global batches of {self._split().size}")
+        if self._shuffle:
+            words.append(f"shuffled by seed {cursor.seed} in epoch {cursor.epoch}")
+        return " ".join(words)
 
     def _work(self, source: Source, cursor: Cursor) -> tuple[Reader, Iterator[Any]]:
         """Return who reads this pass, and its tasks."""

@@ -1,10 +1,9 @@
-"""When a pass over a stream ends, and whether its readers agree."""
+"""When a pass over a stream ends."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import warnings
 from collections.abc import Iterator
 
 from xbackend._data import order
@@ -42,19 +41,3 @@ def in_lockstep(
         if not all(xb.dist._exchange("a Loader's step", step) if together else [step()]):
             return
         yield Read(fetched[0].batch, end)
-
-
-def warn_if_split(reads: Iterator[Read]) -> Iterator[Read]:
-    """Warn if the workers, who must all see the same stream, saw it begin differently."""
-    beginnings = set()
-    for read in reads:
-        if read.beginning not in beginnings:
-            beginnings.add(read.beginning)
-            if len(beginnings) == 2:
-                warnings.warn(
-                    "The workers see different streams, so splitting them again loses samples. If "
-                    "the dataset splits itself by worker, pass sharded=True to the Loader.",
-                    RuntimeWarning,
-                    stacklevel=5,
-                )
-        yield read

@@ -16,6 +16,7 @@ from xbackend._base.devices import Device
 from xbackend._base.errors import ExecutionError, InvalidValueError
 from xbackend._front import joining
 from xbackend._front.channel import Channel
+from xbackend._front.claims import Claims, warn_of_conflicts
 from xbackend._front.identity import Identity
 from xbackend._front.placement import Placement
 from xbackend._front.reducing import Reducer
@@ -39,6 +40,7 @@ class Dist:
         self._address: Address | None = None  # set once we have made a group
         self._live: Channel | None = None
         self._taking_turns = False
+        self._claims = Claims()
         atexit.register(self._at_exit, os.getpid())
 
     def barrier(self) -> None:
@@ -119,7 +121,11 @@ class Dist:
         channel = self._channel(call)
         if channel is None:
             return [make()]
-        return channel.exchange(call, make, math.inf if patient else self._timeout)
+        claims = self._claims.take()
+        timeout = math.inf if patient else self._timeout
+        replies = channel.exchange(call, lambda: (make(), claims), timeout)
+        warn_of_conflicts([theirs for _, theirs in replies])
+        return [value for value, _ in replies]
 
     def _channel(self, call: str) -> Channel | None:
         live = self._hooks.xb_process_group()

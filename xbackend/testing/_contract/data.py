@@ -11,6 +11,7 @@ import pickle
 import random
 import signal
 import traceback
+import warnings
 from typing import Any
 
 import numpy as np
@@ -281,3 +282,40 @@ class DataContract(Contract):
         loader.load_state_dict(loader.state_dict())
         assert self._rows(loader) == whole[1:]
         assert len(self._rows(Loader(xb, Uneven(xb), 2, sharded=True, tail="exact"))) == 1 + xb.rank
+
+    @on_ranks
+    def test_ranks_that_split_different_orders_are_warned(self) -> None:
+        xb, rank = self.xb, self.xb.rank
+        later = Loader(xb, range(12), 2, shuffle=True)
+        later.set_epoch(rank)
+        with xb.preserve_rng():
+            xb.seed(40 + rank)
+            by_default = Loader(xb, range(12), 2, shuffle=True)
+            by_default.state_dict()  # which settles its seed
+            xb.seed(0)
+        for loader, match in (
+            (by_default, "seed 40 .* rank 1 .* seed 41 .*per_rank=True"),
+            (later, "epoch 0, but rank 1 .* epoch 1"),
+            (Loader(xb, range(12 + rank), 2), "12 samples .* rank 1 loaded 13 samples"),
+            (Loader(xb, range(12), 2 + rank), "global batches"),
+            (Loader(xb, range(12), batch_sampler=[[rank, 5, 6]]), "batch_sampler's order"),
+            (Loader(xb, iter(range(rank, 12)), 2), "sharded=True"),
+        ):
+            xb.dist.barrier()
+            list(loader)
+            with pytest.warns(RuntimeWarning, match=match):
+                xb.dist.barrier()
+
+    @on_ranks
+    def test_ranks_that_split_one_order_are_not_warned(self) -> None:
+        xb = self.xb
+        xb.dist.barrier()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            if xb.is_main:
+                next(iter(Loader(xb, range(5), 2, shuffle=True)))
+            list(Loader(xb, range(12), 2, shuffle=True))
+            list(Loader(xb, range(12), 2, seed=xb.rank))
+            list(Loader(xb, NoisyStream(self.harness, 1), 2, tail="exact"))
+            list(Loader(xb, Uneven(xb), 2, sharded=True, tail="exact"))
+            assert xb.dist.all_reduce(1) == xb.world_size
