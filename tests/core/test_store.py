@@ -14,17 +14,17 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
+from programs import python
 from store_samples import mark_of, save
 from xbackend._base.errors import XBackendError
+from xbackend._formats.lazy import HeldArray, read_all
 from xbackend._store import (
     Checkpoint,
     Entry,
     Plan,
     Store,
-    deferred,
     is_checkpoint,
     model_files,
-    read_into,
     summary,
 )
 
@@ -88,7 +88,7 @@ def test_arrays_are_fetched_once_each_and_may_share_a_buffer(tmp_path):
             buffer[:] = value
             return buffer
 
-        return deferred(fetch, buffer.shape, buffer.dtype)
+        return HeldArray(fetch, buffer.shape, buffer.dtype)
 
     plan = Plan({"m": Entry("model", {str(value): fetcher(value) for value in range(10)})})
     assert order == []
@@ -105,7 +105,7 @@ def test_a_large_transposed_array_passes_through_little_memory(tmp_path):
     tracemalloc.start()
     try:
         save_entries(tmp_path, {"m": Entry("model", {"w": weight.T})})
-        read_into([(Store(tmp_path).newest().arrays("m")["w"], target.T)])
+        Store(tmp_path).newest().arrays("m")["w"].read_into(target.T)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -113,13 +113,20 @@ def test_a_large_transposed_array_passes_through_little_memory(tmp_path):
     assert peak < weight.nbytes / 2
 
 
-def test_read_into_checks_every_buffer_first(tmp_path):
-    stored = Checkpoint(save(Store(tmp_path), 5)).arrays("model")
-    good = np.zeros(64, np.int32)
-    for bad in (np.zeros((2, 64), np.int32), np.broadcast_to(good, (64,))):
-        with pytest.raises(ValueError, match="writable buffer"):
-            read_into([(stored["w0"], good), (stored["w1"], bad)])
-    assert not good.any()
+def test_many_arrays_are_read_together(tmp_path):
+    arrays = {f"w{n}": np.arange(n * 700_000, dtype="i4").reshape(n, 700_000) + n for n in range(5)}
+    save_entries(tmp_path, {"m": Entry("model", arrays)})
+    stored = Store(tmp_path).newest().arrays("m") | {"w2": HeldArray.of(arrays["w2"])}
+    buffers = {key: np.empty(array.shape, "f8", order="F") for key, array in arrays.items()}
+    read_all((stored[key], buffer) for key, buffer in buffers.items())
+    assert all(np.array_equal(buffers[key], array) for key, array in arrays.items())
+
+
+def test_checksums_are_the_same_without_zlib_ng():
+    python(
+        "import sys; sys.modules['zlib_ng'] = None; from xbackend._store import Store; "
+        f"assert Store({str(FIXTURE)!r}).open(7, verify=True).step == 7"
+    )
 
 
 @pytest.mark.parametrize(
@@ -131,7 +138,10 @@ def test_read_into_checks_every_buffer_first(tmp_path):
         ({"m": Entry("x", {"w": [1]})}, "no array"),
         ({"m": Entry("x", metadata={"a": 1})}, "strings"),
         ({"m": Entry("x", state=[print], path="extra")}, r"store extra\[0\]"),
-        ({"m": Entry("x", {"w": deferred(lambda: np.ones((3, 2)), (2, 3), "f8")})}, "announced"),
+        (
+            {"m": Entry("x", {"w": HeldArray(lambda: np.ones(5), (6,), np.dtype("f8"))})},
+            "announced",
+        ),
     ],
 )
 def test_what_cannot_be_stored_leaves_nothing(tmp_path, entries, message):

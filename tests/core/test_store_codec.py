@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from xbackend._base.errors import XBackendError
-from xbackend._store import Entry, Plan, Store, deferred, encode
+from xbackend._formats.lazy import HeldArray
+from xbackend._store import Entry, Plan, Store, encode
 
 DTYPES = [
     *("?", "i1", "u2", "i4", "u8", "f2", "f4", "f8", "c8", "c16", "U3", "S2", "M8[s]", "m8[ms]"),
@@ -97,7 +98,7 @@ def values_of(thing):
 
 
 def test_tensors_come_back_as_tensors_and_arrays_as_arrays(tmp_path):
-    state = [Tensor(np.ones(2)), np.zeros(2), deferred(lambda: np.full(1, 3j), (1,), "c16")]
+    state = [Tensor(np.ones(2)), np.zeros(2), HeldArray.of(np.full(1, 3j))]
     found = round_trip(tmp_path, state, values_of, lambda array: Tensor(array.read()))
     assert [type(item) for item in found] == [Tensor, np.ndarray, Tensor]
     assert (found[0].values.tolist(), found[2].values.tolist()) == ([1, 1], [3j])

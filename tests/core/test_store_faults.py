@@ -19,7 +19,8 @@ import pytest
 import store_samples
 from store_samples import mark_of, plan, save
 from xbackend._base.errors import StorageError
-from xbackend._store import Entry, Plan, Store, deferred, steps
+from xbackend._formats.lazy import HeldArray
+from xbackend._store import Entry, Plan, Store, steps
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Step .* (was saved below|is saved, but)")
 
@@ -165,7 +166,7 @@ def save_with_pause(store, step, meanwhile):
         meanwhile()
         return np.ones(2)
 
-    entry = Entry("model", {"a": np.ones(2), "b": deferred(fetch, (2,), "f8")})
+    entry = Entry("model", {"a": np.ones(2), "b": HeldArray(fetch, (2,), np.dtype("f8"))})
     store.save(step, Plan({"m": entry}, shard_bytes=1), backend="none", world_size=1)
 
 

@@ -15,7 +15,7 @@ from xbackend._checkpoints.values import attach, detach, unread
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._front.backend import Backend
 from xbackend._store import Checkpoint, Entry
-from xbackend._weights.live import fill_tensor, lazy_tensors
+from xbackend._weights.live import fill_tensors, lazy_tensors
 from xbackend._weights.plans import Plan, Weight
 from xbackend.hookspecs.train import OptimizerState, ParameterState
 
@@ -152,9 +152,11 @@ def prepare_optimizer(
     def load() -> None:
         install()
         tensors = {id(e.parameter): e.moments for e in _describe(xb, optimizer, path).parameters}
-        for parameter, moments in values.items():  # in name order, since this may be collective
-            for moment, value in moments.items():
-                fill_tensor(xb, tensors[parameter][moment], value)
+        # In name order, since this may be collective.
+        fill_tensors(
+            xb,
+            [(tensors[key][m], value) for key, own in values.items() for m, value in own.items()],
+        )
 
     return load
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import zlib
 from typing import Any, NamedTuple
 
 from xbackend._base.devices import CPU
 from xbackend._base.nests import flatten
+from xbackend._formats.checksums import crc32
 from xbackend._formats.copying import Array, bytes_of
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._front.backend import Backend, backend_named
@@ -19,7 +19,7 @@ def checksum(array: LazyArray) -> int:
     """Return a checksum of an array's values."""
     crc = 0
     for block in array.blocks():
-        crc = zlib.crc32(bytes_of(block), crc)
+        crc = crc32(bytes_of(block), crc)
     return crc
 
 
@@ -33,7 +33,7 @@ class Detached(NamedTuple):
     def fingerprint(self) -> tuple[int, ...]:
         """Return something small that is equal for equal values."""
         arrays = (checksum(HeldArray.of(array)) for array in self.arrays.values())
-        return (zlib.crc32(json.dumps(self.tree).encode()), *arrays)
+        return (crc32(json.dumps(self.tree).encode()), *arrays)
 
     def storable(self) -> dict[str, Any]:
         """Return the form for the store, which `attach` undoes."""

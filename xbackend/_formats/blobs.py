@@ -6,12 +6,12 @@ import os
 import stat
 import threading
 import weakref
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 
 from xbackend._base.errors import InvalidValueError, NotFoundError, StorageError
+from xbackend._formats.checksums import crc32
 
 CHUNK_BYTES = 1 << 20
 
@@ -61,6 +61,13 @@ class Blob(ABC):
             chunk = buffer[: self.size - offset]
             self.read_into(chunk, offset)
             yield chunk
+
+    def checksum(self) -> int:
+        """Return the CRC-32 of all the bytes."""
+        crc = 0
+        for chunk in self.chunks():
+            crc = crc32(chunk, crc)
+        return crc
 
 
 class HeldBytes(Blob):
@@ -141,9 +148,6 @@ class Checksummed(Span):
     def verify(self) -> None:
         if self._crc == 0:  # Checked already, or torch was told to write no checksums.
             return
-        crc = 0
-        for chunk in self.chunks():
-            crc = zlib.crc32(chunk, crc)
-        if crc != self._crc:
+        if self.checksum() != self._crc:
             raise damaged(self._path, f"its record {self._name!r} fails its checksum")
         self._crc = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -232,15 +232,16 @@ class StoredArray(LazyArray):
         return super().blocks()
 
     def read_into(self, out: Array) -> None:
+        read_all([(self, out)])
+
+    def _pieces_in_file_order(self, out: Array) -> Iterator[tuple[StoredArray, Array]]:
         if self.nbytes:
             order = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
             in_file_order = self._view(
                 tuple(self.shape[axis] for axis in order),
                 tuple(self.strides[axis] for axis in order),
             )
-            pieces = list(in_file_order._pieces(out.transpose(order)))
-            limit = 1 if self.blob.is_sequential else MAX_THREADS
-            in_threads(lambda piece: piece[0]._read_piece(piece[1]), pieces, limit)
+            yield from in_file_order._pieces(out.transpose(order))
 
     def _pieces(self, out: Array) -> Iterator[tuple[StoredArray, Array]]:
         """Cut the view, and `out` alike, until each piece lies within one block of the file."""
@@ -279,6 +280,24 @@ class StoredArray(LazyArray):
     def _is_dense(self) -> bool:
         axes = zip(self.shape, self.strides, _dense_strides(self.shape), strict=True)
         return all(size == 1 or step == dense for size, step, dense in axes)
+
+
+def read_all(pairs: Iterable[tuple[LazyArray, Array]]) -> None:
+    """Fill each buffer from its array. What lies in files is read last, by one set of threads.
+
+    Any other array may be collective to fetch, and so is read in this thread and in this order.
+    """
+    shared: list[tuple[StoredArray, Array]] = []
+    for array, out in pairs:
+        if not isinstance(array, StoredArray):
+            array.read_into(out)
+        elif array.blob.is_sequential:
+            for piece, part in array._pieces_in_file_order(out):
+                piece._read_piece(part)
+        else:
+            shared += array._pieces_in_file_order(out)
+    limit = MAX_THREADS if sum(piece.nbytes for piece, _ in shared) > BLOCK_BYTES else 1
+    in_threads(lambda pair: pair[0]._read_piece(pair[1]), shared, limit)
 
 
 def _dense_strides(shape: Shape) -> Shape:

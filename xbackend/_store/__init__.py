@@ -5,17 +5,15 @@ Saving is two calls, so that everything is checked before anything is written:
     plan = Plan({"model": Entry("model", arrays=weights), "loader": Entry("state", state=state)})
     Store(directory, keep=3).save(step, plan, backend="torch", world_size=2)
 
-An array is a numpy array of any strides, or any `LazyArray` of `xbackend._formats`; `deferred`
-makes one from a function. Each is fetched once, in the calling thread, and is done with before the
-next is fetched. `Plan(from_tensor=...)` and `Checkpoint.state(to_tensor=...)` carry native tensors
-inside a state.
+An array is a numpy array of any strides, or any `LazyArray` of `xbackend._formats`. Each is
+fetched once, in the calling thread, and is done with before the next is fetched.
+`Plan(from_tensor=...)` and `Checkpoint.state(to_tensor=...)` carry native tensors inside a state.
 
 Restoring verifies first, and then reads only what is asked for:
 
     checkpoint = store.newest()             # or store.open(step); None if there is no checkpoint
     stored = checkpoint.arrays("model")     # shapes and dtypes, nothing read yet
     state = checkpoint.state("loader")
-    read_into((stored[key], buffer) for key, buffer in buffers.items())
 
 Once one rank has chosen and verified a step, the others can `store.open(step, verify=False)` and
 compare `fingerprint`.
@@ -27,8 +25,8 @@ compare `fingerprint`.
 from xbackend._store.browsing import is_checkpoint, model_files, summary
 from xbackend._store.codec import decode, encode
 from xbackend._store.faults import CorruptCheckpointError, RefusedCheckpointError
-from xbackend._store.planning import Entry, Plan, deferred
-from xbackend._store.reading import Checkpoint, read_into
+from xbackend._store.planning import Entry, Plan
+from xbackend._store.reading import Checkpoint
 from xbackend._store.store import Store
 
 __all__ = [
@@ -39,10 +37,8 @@ __all__ = [
     "RefusedCheckpointError",
     "Store",
     "decode",
-    "deferred",
     "encode",
     "is_checkpoint",
     "model_files",
-    "read_into",
     "summary",
 ]

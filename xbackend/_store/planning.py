@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -38,22 +37,6 @@ class Entry:
     state: object = None
     metadata: Mapping[str, str] = field(default_factory=dict)
     path: str | None = None
-
-
-def deferred(fetch: Callable[[], Array], shape: tuple[int, ...], dtype: Any) -> LazyArray:
-    """An array that is fetched when its turn comes, and then held to this shape and dtype."""
-    promised = (tuple(shape), np.dtype(dtype))
-
-    def checked() -> Array:
-        array = fetch()
-        if (array.shape, array.dtype) != promised:
-            raise InvalidValueError(
-                f"An array announced as {promised[1]} {promised[0]} came as {array.dtype} "
-                f"{array.shape}. Nothing may change the state while it is saved."
-            )
-        return array
-
-    return HeldArray(checked, *promised)
 
 
 class Plan:

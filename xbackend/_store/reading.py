@@ -13,13 +13,11 @@ from xbackend._base.arguments import did_you_mean
 from xbackend._base.errors import InvalidValueError, NotFoundError, XBackendError
 from xbackend._formats import safetensors_files
 from xbackend._formats.blobs import MalformedError, OpenFile, RefusedError
-from xbackend._formats.copying import Array, in_threads
+from xbackend._formats.copying import in_threads
 from xbackend._formats.lazy import LazyArray
 from xbackend._store.codec import ToTensor, decode
 from xbackend._store.faults import CorruptCheckpointError, RefusedCheckpointError, storage_errors
 from xbackend._store.manifest import ObjectRecord, read_manifest
-
-_SMALL_BYTES = 8 << 20  # A larger array shares its own reading out among threads.
 
 
 class Checkpoint:
@@ -111,10 +109,7 @@ class Checkpoint:
         return file
 
     def _verify_file(self, name: str) -> None:
-        crc = 0
-        for chunk in self._opened[name].chunks():
-            crc = zlib.crc32(chunk, crc)
-        if f"{crc:08x}" != self.files[name].crc32:
+        if f"{self._opened[name].checksum():08x}" != self.files[name].crc32:
             raise CorruptCheckpointError(f"{self.folder / name} does not match its checksum.")
 
     def _arrays_in(self, shards: list[str]) -> dict[str, LazyArray]:
@@ -128,23 +123,3 @@ class Checkpoint:
                 raise RefusedCheckpointError(f"Cannot read {file.path}: {error}") from error
             arrays.update(found)
         return arrays
-
-
-def read_into(pairs: Iterable[tuple[LazyArray, Array]]) -> None:
-    """Fill each buffer, of any strides and dtype, from its stored array, on several threads.
-
-    Raises:
-        ValueError: A buffer is read-only or of another shape. Then none has been changed.
-    """
-    checked = list(pairs)
-    for array, out in checked:
-        if array.shape != out.shape or not out.flags.writeable:
-            raise InvalidValueError(
-                f"An array of shape {array.shape} needs a writable buffer of that shape, not a "
-                f"{'writable' if out.flags.writeable else 'read-only'} one of {out.shape}."
-            )
-    small = [pair for pair in checked if pair[0].nbytes <= _SMALL_BYTES]
-    in_threads(lambda pair: pair[0].read_into(pair[1]), small)
-    for array, out in checked:
-        if array.nbytes > _SMALL_BYTES:
-            array.read_into(out)

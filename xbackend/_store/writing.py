@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from xbackend._formats.checksums import crc32
 from xbackend._store.manifest import FileRecord
 
 _THREAD_BYTES = 1 << 20  # Below this, handing a piece to a thread costs more than its checksum.
@@ -46,10 +46,10 @@ class _Writer:
         with open(path, "xb") as file:
             for piece in pieces:
                 if len(piece) < _THREAD_BYTES:
-                    crc = zlib.crc32(piece, crc)
+                    crc = crc32(piece, crc)
                     file.write(piece)
                 else:
-                    checksum = _start(self._checksums, zlib.crc32, piece, crc)
+                    checksum = _start(self._checksums, crc32, piece, crc)
                     file.write(piece)
                     crc = checksum.result()
                 size += len(piece)

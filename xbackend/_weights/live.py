@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from xbackend._base.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from xbackend._formats import dtypes
 from xbackend._formats.copying import Array
-from xbackend._formats.lazy import HeldArray, LazyArray
+from xbackend._formats.lazy import HeldArray, LazyArray, read_all
 from xbackend._front import registry
 from xbackend._front.backend import Backend, backend_named
 from xbackend._front.dtypes import dtype_named
@@ -130,15 +130,19 @@ def _values(xb: Backend, tensor: Any) -> Array:
     return xb._hooks.xb_to_numpy(tensors=[tensor if whole is None else whole])[0]
 
 
-def fill_tensor(xb: Backend, tensor: Any, values: LazyArray) -> None:
-    """Put `values`, of the tensor's shape, into it. A CPU tensor is filled where it lies."""
-    hooks = xb._hooks
-    (target,) = lazy_tensors(xb, [tensor])
-    assert values.shape == target.shape, (values.shape, target.shape)
-    memory = memory_of(xb, tensor, writable=True)
-    if memory is not None:
-        values.read_into(memory)
-        return
-    staged = np.empty(target.shape, target.dtype)
-    values.read_into(staged)
-    hooks.xb_assign(tensor=tensor, value=hooks.xb_from_numpy(arrays=[staged])[0])
+def fill_tensors(xb: Backend, pairs: Iterable[tuple[Any, LazyArray]]) -> None:
+    """Put values into tensors of their shapes. A CPU tensor is filled where it lies."""
+
+    def in_place() -> Iterator[tuple[LazyArray, Array]]:
+        for tensor, values in pairs:
+            (target,) = lazy_tensors(xb, [tensor])
+            assert values.shape == target.shape, (values.shape, target.shape)
+            memory = memory_of(xb, tensor, writable=True)
+            if memory is not None:
+                yield values, memory
+                continue
+            staged = np.empty(target.shape, target.dtype)
+            values.read_into(staged)
+            xb._hooks.xb_assign(tensor=tensor, value=xb._hooks.xb_from_numpy(arrays=[staged])[0])
+
+    read_all(in_place())

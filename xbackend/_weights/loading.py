@@ -13,7 +13,7 @@ from xbackend._base.arguments import one_of
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._front.ranks import Ranks
-from xbackend._weights.live import backend_of, fill_tensor, memory_of, model_backend
+from xbackend._weights.live import backend_of, fill_tensors, memory_of, model_backend
 from xbackend._weights.matching import Match, match
 from xbackend._weights.naming import Rename
 from xbackend._weights.planning import open_plan
@@ -78,13 +78,12 @@ def load_weights(
 
 def apply(plan: Plan, values: Mapping[str, LazyArray]) -> None:
     """Put checked portable values into the model of a writable plan."""
-    filled = set()
+    pairs: dict[int, tuple[Any, LazyArray]] = {}
     for name, value in values.items():
         weight = plan.weights[name]
         for tensor, part in zip(weight.tensors, weight.to_native(value), strict=True):
-            if id(tensor) not in filled:
-                filled.add(id(tensor))
-                fill_tensor(plan.xb, tensor, part)
+            pairs.setdefault(id(tensor), (tensor, part))
+    fill_tensors(plan.xb, pairs.values())
 
 
 def refuse_contradiction(source: Source, layout: str | None) -> None:
