@@ -2,8 +2,9 @@
 
     python benchmarks/checkpoints.py [GIGABYTES ...]
 
-Ours has checksums; both are synced to the disk. Restores read from the page cache. Extra memory is
-the peak resident size during a call, less the size before it.
+Ours has checksums; both are synced to the disk. Each restore is timed twice: after its files were
+dropped from the page cache, and after they were read into it. Extra memory is the peak resident
+size during a call, less the size before it.
 """
 
 import importlib
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +26,26 @@ import xbackend
 WIDTH = 2048
 
 
+def files_at(path):
+    return [file for file in (path, *path.rglob("*")) if file.is_file()]
+
+
+def drop_from_cache(path):
+    for name in files_at(path):
+        with open(name, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_into_cache(path):
+    buffer = bytearray(1 << 20)
+    for name in files_at(path):
+        with open(name, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def rivals(xb, job, folder):
+    """Return each call by name, with what to do before it."""
     framework = importlib.import_module(xb.name)
     checkpoints, path = xbackend.Checkpoints(xb, folder / "ours"), str(folder / "native")
 
@@ -37,12 +58,15 @@ def rivals(xb, job, folder):
         for name, state in framework.load(path).items():
             (job[name].load_state_dict if xb.name == "torch" else job[name].set_state_dict)(state)
 
-    return {
-        "Checkpoints.save": lambda: checkpoints.save(1, job),
-        f"{xb.name}.save and fsync": native_save,
-        "Checkpoints.restore": lambda: checkpoints.restore(job),
-        f"{xb.name}.load and loading the state": native_restore,
+    calls = {
+        "Checkpoints.save": (os.sync, lambda: checkpoints.save(1, job)),
+        f"{xb.name}.save and fsync": (os.sync, native_save),
     }
+    for cache, prepare in (("cold", drop_from_cache), ("warm", read_into_cache)):
+        ours, native = (partial(prepare, folder / name) for name in ("ours", "native"))
+        calls[f"Checkpoints.restore, {cache}"] = (ours, lambda: checkpoints.restore(job))
+        calls[f"{xb.name}.load and loading the state, {cache}"] = (native, native_restore)
+    return calls
 
 
 def measure(xb, gigabytes):
@@ -55,8 +79,8 @@ def measure(xb, gigabytes):
     samples = {}
     for _ in range(5):
         folder = Path(tempfile.mkdtemp())
-        for name, function in rivals(xb, job, folder).items():
-            os.sync()
+        for name, (prepare, function) in rivals(xb, job, folder).items():
+            prepare()
             forget_peak()
             before, start = resident("VmRSS"), time.perf_counter()
             function()
@@ -69,7 +93,7 @@ def measure(xb, gigabytes):
     for name, pairs in samples.items():
         times, extra = [pair[0] for pair in pairs], max(pair[1] for pair in pairs)
         spread = f"{min(times):.2f} to {max(times):.2f}"
-        print(f"  {name:36} {statistics.median(times):6.2f} s ({spread}), {extra / size:.0%} extra")
+        print(f"  {name:42} {statistics.median(times):6.2f} s ({spread}), {extra / size:.0%} extra")
 
 
 if __name__ == "__main__":
