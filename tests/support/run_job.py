@@ -63,7 +63,8 @@ def main(root):
 
     with xbackend.Run(xb, root / "storm"):
         (root / f"storm-{rank}").touch()
-        while not any(xb.dist.gather_objects((root / "calm").exists())):
+        # Path.exists reads errno, which faulthandler's signal handler may have just cleared.
+        while not any(xb.dist.gather_objects(os.path.exists(root / "calm"))):
             pass
 
     with xbackend.Run(xb, root / "second") as run:
