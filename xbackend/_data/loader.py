@@ -12,7 +12,7 @@ from xbackend._base.arguments import one_of, whole_number
 from xbackend._base.errors import ExecutionError, InvalidTypeError, InvalidValueError
 from xbackend._base.seeds import check_seed, digest
 from xbackend._data import order
-from xbackend._data.agreeing import claim_order, watch_beginnings
+from xbackend._data.agreeing import claim_order, expect_own_streams, expect_same_stream
 from xbackend._data.cursor import Cursor
 from xbackend._data.datasets import is_indexed
 from xbackend._data.generators import Generators
@@ -260,11 +260,11 @@ class Loader:
         reads = read_in_workers(reader, tasks, workers) if workers else read_here(reader, tasks)
         with closing(reads):
             if self._sharded:
-                own = until_all_end(reads, max(workers, 1))
+                own = expect_own_streams(self._xb, until_all_end(reads, workers or 1), cursor.epoch)
                 yield from in_lockstep(self._xb, own, split, cursor.start)
             else:
                 claim_order(self._xb, self._order_in_words(cursor))
-                yield from watch_beginnings(self._xb, until_all_end(reads, 1))
+                yield from expect_same_stream(self._xb, until_all_end(reads, 1))
 
     def _order_in_words(self, cursor: Cursor) -> str:
         """Name all that decides which samples a pass puts into which global batch."""

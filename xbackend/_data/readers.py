@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from xbackend._base.errors import InvalidValueError
+from xbackend._base.errors import InvalidValueError, XBackendError
 from xbackend._base.nests import flatten
 from xbackend._base.seeds import digest
 from xbackend._data.collating import collate
@@ -20,7 +20,7 @@ from xbackend._front.conversion import is_numeric_array
 
 
 class Read(NamedTuple):
-    """A batch of arrays, the global position after it, and a checksum of a stream's first item."""
+    """A batch of arrays, the global position after it, and a checksum of how a stream began."""
 
     batch: Any
     end: int
@@ -118,17 +118,19 @@ class _Stream:
         return kept
 
 
-def _checksum(xb: Backend, item: Any) -> int:
-    """Sum up the text, numbers and arrays in an item; other objects have no stable form."""
+def _checksum(xb: Backend, item: Any) -> int | None:
+    """Sum up the text, numbers and arrays in an item, if any; other objects have no stable form."""
     plain = (str, bytes, int, float)
-    leaves = flatten(
-        item, lambda node: isinstance(node, plain) or is_numeric_array(node) or xb.is_tensor(node)
-    ).leaves
-    parts = (
-        repr(leaf).encode() if isinstance(leaf, plain) else leaf.tobytes()
-        for leaf in xb.to_numpy(leaves)
-    )
-    return zlib.crc32(b"".join(parts))
+    try:
+        flat = flatten(
+            item,
+            lambda node: isinstance(node, plain) or is_numeric_array(node) or xb.is_tensor(node),
+        )
+        leaves = xb.to_numpy(flat.leaves)
+    except XBackendError:  # such as a sparse tensor, which the user's own collate may know
+        return None
+    parts = (repr(leaf).encode() if isinstance(leaf, plain) else leaf.tobytes() for leaf in leaves)
+    return zlib.crc32(b"".join(parts)) if leaves else None
 
 
 class SplittingReader(Reader):
@@ -139,7 +141,7 @@ class SplittingReader(Reader):
         self._split = split
         self._start = start
         self._beginning: dict[int, Any] = {}  # for padding
-        self._checksum: int | None = None
+        self._is_new = True
 
     def start(self, worker: int) -> None:
         super().start(worker)
@@ -160,12 +162,12 @@ class SplittingReader(Reader):
         positions = split.own(first, max(stream.count - first, 0))
         if not positions:
             return None
-        if self._checksum is None:
-            self._checksum = _checksum(self.source.xb, self._beginning[0])
+        checksum = _checksum(self.source.xb, self._beginning[0]) if self._is_new else None
+        self._is_new = False
         end = stream.count
         samples = [items[p] if p < end else self._beginning[p % end] for p in positions]
         self.generators.seed(digest(self.source.key, "collate"), positions[0])
-        return Read(self._collated(samples, list(positions)), end, self._checksum)
+        return Read(self._collated(samples, list(positions)), end, checksum)
 
 
 class ShardedReader(Reader):
@@ -186,4 +188,6 @@ class ShardedReader(Reader):
         if len(items) < (size if self._split.tail == "drop" else 1):
             return None
         self.generators.seed(self._key, task + 1)
-        return Read(self._collated(list(items.values()), list(items)), 0)
+        samples = list(items.values())
+        checksum = _checksum(self.source.xb, samples) if 0 in items else None
+        return Read(self._collated(samples, list(items)), 0, checksum)

@@ -1,23 +1,32 @@
-"""Choices that the ranks must share but make in local calls, checked at the next collective."""
+"""Choices that concern all ranks but are made in local calls, checked at the next collective."""
 
 from __future__ import annotations
 
 import warnings
+from typing import NamedTuple
 
 _MOST = 256  # a job may never make a collective call
 
-Made = dict[str, set[str]]
+
+class Rule(NamedTuple):
+    """Whether the ranks must choose alike or each differently, and what to say if they do not."""
+
+    alike: bool
+    advice: str
+
+
+Made = dict[Rule, set[str]]
 
 
 class Claims:
-    """This rank's choices since the last exchange, under the advice to give if they differ."""
+    """This rank's choices since the last exchange."""
 
     def __init__(self) -> None:
         self._made: Made = {}
 
-    def add(self, choice: str, advice: str) -> None:
+    def add(self, choice: str, rule: Rule) -> None:
         """Record a choice, in words that follow "Rank 0"."""
-        choices = self._made.setdefault(advice, set())
+        choices = self._made.setdefault(rule, set())
         if len(choices) < _MOST:
             choices.add(choice)
 
@@ -28,16 +37,27 @@ class Claims:
 
 
 def warn_of_conflicts(ranks: list[Made]) -> None:
-    """Warn where two ranks each chose what the other did not. One alone may have done more."""
-    for advice in sorted({advice for made in ranks for advice in made}):
-        choices = [made.get(advice, set()) for made in ranks]
-        fullest = max(range(len(ranks)), key=lambda rank: len(choices[rank]))
-        for rank, own in enumerate(choices):
-            if not own <= choices[fullest]:
-                warnings.warn(
-                    f"Rank {fullest} {min(choices[fullest] - own)}, but rank {rank} "
-                    f"{min(own - choices[fullest])}. {advice}",
-                    RuntimeWarning,
-                    stacklevel=4,
-                )
-                break
+    """Warn once for each rule that the ranks' choices break."""
+    for rule in sorted({rule for made in ranks for rule in made}):
+        choices = [made.get(rule, set()) for made in ranks]
+        if conflict := (_difference if rule.alike else _overlap)(choices):
+            warnings.warn(f"{conflict}. {rule.advice}", RuntimeWarning, stacklevel=4)
+
+
+def _difference(choices: list[set[str]]) -> str | None:
+    """Find two ranks that each chose what the other did not. One alone may have done more."""
+    fullest = max(choices, key=len)
+    for rank, own in enumerate(choices):
+        if not own <= fullest:
+            first = f"Rank {choices.index(fullest)} {min(fullest - own)}"
+            return f"{first}, but rank {rank} {min(own - fullest)}"
+    return None
+
+
+def _overlap(choices: list[set[str]]) -> str | None:
+    owners: dict[str, int] = {}
+    for rank, own in enumerate(choices):
+        for choice in sorted(own):
+            if owners.setdefault(choice, rank) != rank:
+                return f"Ranks {owners[choice]} and {rank} both {choice}"
+    return None

@@ -253,6 +253,20 @@ class DataContract(Contract):
         with pytest.warns(RuntimeWarning, match="sharded=True"):
             list(Loader(self.xb, Uneven(self.xb), 2, num_workers=2))
 
+    def test_a_stream_that_fails_to_split_itself_is_noticed(self) -> None:
+        with pytest.warns(RuntimeWarning, match="same batch.*xbackend.shard"):
+            list(Loader(self.xb, dict.fromkeys(range(6)).keys(), 2, sharded=True, num_workers=2))
+
+    def test_items_without_a_checksum_pass(self) -> None:
+        cycle: list[Any] = []
+        cycle.append(cycle)
+        for item, sharded in itertools.product((cycle, object()), (False, True)):
+            stream = {0: item, 1: item}.values()
+            loader = Loader(self.xb, stream, 2, sharded=sharded, num_workers=2, collate=len)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", RuntimeWarning)
+                assert set(loader) == {2}
+
     def test_repeat(self) -> None:
         loader = Loader(self.xb, range(5), 2)
         assert self._rows(repeat(loader, batches=2)) == [[0, 1], [2, 3]]
@@ -284,7 +298,7 @@ class DataContract(Contract):
         assert len(self._rows(Loader(xb, Uneven(xb), 2, sharded=True, tail="exact"))) == 1 + xb.rank
 
     @on_ranks
-    def test_ranks_that_split_different_orders_are_warned(self) -> None:
+    def test_ranks_whose_shares_do_not_add_up_are_warned(self) -> None:
         xb, rank = self.xb, self.xb.rank
         later = Loader(xb, range(12), 2, shuffle=True)
         later.set_epoch(rank)
@@ -299,7 +313,8 @@ class DataContract(Contract):
             (Loader(xb, range(12 + rank), 2), "12 samples .* rank 1 loaded 13 samples"),
             (Loader(xb, range(12), 2 + rank), "global batches"),
             (Loader(xb, range(12), batch_sampler=[[rank, 5, 6]]), "batch_sampler's order"),
-            (Loader(xb, iter(range(rank, 12)), 2), "sharded=True"),
+            (Loader(xb, iter(range(rank, 12)), 2), "pass sharded=True"),
+            (Loader(xb, iter(range(12)), 2, sharded=True, tail="exact"), "Ranks 0 and 1 both"),
         ):
             xb.dist.barrier()
             list(loader)
@@ -307,7 +322,7 @@ class DataContract(Contract):
                 xb.dist.barrier()
 
     @on_ranks
-    def test_ranks_that_split_one_order_are_not_warned(self) -> None:
+    def test_ranks_whose_shares_add_up_are_not_warned(self) -> None:
         xb = self.xb
         xb.dist.barrier()
         with warnings.catch_warnings():
