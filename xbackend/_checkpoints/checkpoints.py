@@ -95,9 +95,8 @@ class Checkpoints:
             )
             for name, plan in plans.items():
                 state: Any = entries[name].state
-                entries[name] = replace(
-                    entries[name], state={**state, "buffers": differing_buffers(ranks, plan)}
-                )
+                buffers = differing_buffers(ranks, plan, path_of(name))
+                entries[name] = replace(entries[name], state={**state, "buffers": buffers})
             for name, own in states.items():
                 entries[name] = stateful_entry(
                     given.things[name], gather_states(ranks, own), path_of(name)

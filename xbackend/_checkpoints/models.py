@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -24,17 +25,28 @@ def model_entry(plan: Plan, path: str) -> Entry:
     return Entry("model", plan.laid_out(plan.values(), "torch"), state, PORTABLE_METADATA, path)
 
 
-def differing_buffers(ranks: Ranks, plan: Plan) -> list[dict[str, Any]]:
-    """Return each rank's untrained weights that are not rank 0's, such as norm statistics."""
+def differing_buffers(ranks: Ranks, plan: Plan, path: str) -> list[dict[str, Any]]:
+    """Return each rank's untrained weights that are not rank 0's, such as norm statistics.
+
+    Trained ones that differ get a warning, since only rank 0's are saved.
+    """
     xb = plan.xb
     if ranks.size == 1 or "train" not in xb.capabilities:
         return []
-    trained = xb._hooks.xb_trainable(parameters=[w.tensors[0] for w in plan.weights.values()])
-    values = {k: v for (k, v), flag in zip(plan.values().items(), trained, strict=True) if not flag}
-    if not values:
-        return []
+    flags = xb._hooks.xb_trainable(parameters=[w.tensors[0] for w in plan.weights.values()])
+    trained = {name for name, flag in zip(plan.weights, flags, strict=True) if flag}
+    values = {k: v for k, v in plan.values().items() if not (plan.is_sharded and k in trained)}
     sums = ranks.gather(lambda: {name: checksum(value) for name, value in values.items()})
-    own = [name for name in values if sums[ranks.rank][name] != sums[0].get(name)]
+    differing = [[name for name in each if each[name] != sums[0].get(name)] for each in sums]
+    if apart := trained.intersection(name for names in differing for name in names):
+        warnings.warn(
+            f"{path} has trained weights that differ between the ranks, such as {min(apart)!r}, "
+            "and only rank 0's are saved. Train the model that xb.train.wrap returns; or, for "
+            "weights that are each rank's own, pass a plain object with a state_dict() of them.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    own = [name for name in differing[ranks.rank] if name not in trained]
     return ranks.gather(lambda: {name: values[name].read() for name in own})
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import tempfile
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -195,6 +196,19 @@ class CheckpointContract(Contract):
             patch.setattr(Store, "save", fail_midway)
             with pytest.raises((OSError, xbackend.XBackendError), match="the disk is full"):
                 Checkpoints(self.xb, folder).save(1, job)
+
+    @on_ranks
+    def test_trained_weights_that_differ_between_ranks_get_a_warning(self) -> None:
+        job = self._job()
+        self._step(job)
+        own = self.harness.linear(np.ones((1, 1), "f"), np.full(1, self.xb.rank == 1, "f"))
+        with self._shared_folder() as folder:
+            checkpoints = Checkpoints(self.xb, folder)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", RuntimeWarning)
+                checkpoints.save(1, job)
+            with pytest.warns(RuntimeWarning, match=r"objects\['head'\].*differ.*'bias'"):
+                checkpoints.save(2, {"head": own})
 
     @on_ranks
     def test_a_failure_on_one_rank_raises_on_all(self) -> None:
