@@ -264,9 +264,10 @@ def test_sigusr1_shows_other_threads_and_one_that_holds_the_gil(xb, tmp_path, ca
     done = threading.Event()
     with ThreadPoolExecutor(1) as pool, Run(xb, tmp_path):
         pool.submit(idle_thread)
-        # PyDLL keeps the GIL. The shell signals us, and succeeds once it sees a stack.
+        # PyDLL keeps the GIL. The shell signals us, and succeeds once it sees a stack. It must
+        # repeat that: while system() starts it, a signal goes to another thread.
         seen = f"grep -q 'in test_sigusr1_shows' '{tmp_path}/logs/rank-0.log'"
-        script = f"kill -USR1 $PPID; for i in $(seq 99); do {seen} && exit; sleep .1; done; false"
+        script = f"for i in $(seq 99); do kill -USR1 $PPID; sleep .1; {seen} && exit; done; false"
         status = ctypes.PyDLL(None).system(script.encode())
         deadline = time.monotonic() + 30
         while "in idle_thread" not in log_of(tmp_path) and time.monotonic() < deadline:

@@ -3,7 +3,7 @@
 try:
     from zlib_ng import zlib_ng as _zlib
 except ImportError:  # It is required only where it has wheels.
-    import zlib as _zlib
+    import zlib as _zlib  # type: ignore[no-redef, unused-ignore]
 
 
 def crc32(data: bytes | memoryview, start: int = 0) -> int:
