@@ -35,3 +35,8 @@ class StorageError(XBackendError, OSError):
 
 class NotFoundError(StorageError, FileNotFoundError):
     """A file or a folder is not there."""
+
+
+def describe_error(error: BaseException) -> str:
+    """Return an error's type and message."""
+    return f"{type(error).__name__}: {error}"

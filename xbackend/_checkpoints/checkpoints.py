@@ -12,7 +12,7 @@ from xbackend._base.arguments import did_you_mean, whole_number
 from xbackend._base.errors import InvalidTypeError, InvalidValueError, NotFoundError, StorageError
 from xbackend._checkpoints.generators import own_generators, prepare_generators
 from xbackend._checkpoints.models import differing_buffers, prepare_model
-from xbackend._checkpoints.objects import RESERVED, Objects, path_of
+from xbackend._checkpoints.objects import RESERVED, Objects
 from xbackend._checkpoints.optimizers import prepare_optimizer
 from xbackend._checkpoints.stateful import (
     Change,
@@ -21,7 +21,7 @@ from xbackend._checkpoints.stateful import (
     stateful_entry,
     tentatively,
 )
-from xbackend._checkpoints.values import attach, detach, unread
+from xbackend._checkpoints.values import attach, detach, path_of, unread
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._front.backend import Backend
 from xbackend._front.ranks import Ranks

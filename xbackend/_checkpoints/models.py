@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xbackend._base.errors import InvalidValueError
-from xbackend._checkpoints.values import attach, checksum, detach, unread
+from xbackend._checkpoints.values import attach, checksum, detach, path_of, unread
 from xbackend._formats.lazy import HeldArray
 from xbackend._formats.safetensors_files import PORTABLE_METADATA
 from xbackend._front.ranks import Ranks
@@ -65,13 +65,13 @@ def prepare_model(
     )
     if not found.report.ok:
         raise InvalidValueError(
-            f"The weights in {checkpoint.folder} do not fit objects[{name!r}].\n{found.report}\n"
+            f"The weights in {checkpoint.folder} do not fit {path_of(name)}.\n{found.report}\n"
             "Build the model as it was saved, or take what fits with load_weights(strict=False)."
         )
     extra = attach(plan.xb, state["extra_state"])
     if extra.keys() != plan.extra_state.keys():
         raise InvalidValueError(
-            f"objects[{name!r}] was saved with extra state in the layers {sorted(extra)}, and has "
+            f"{path_of(name)} was saved with extra state in the layers {sorted(extra)}, and has "
             f"it in {sorted(plan.extra_state)} now. Take just the weights with load_weights()."
         )
     return lambda: apply(plan, found.values), extra

@@ -10,7 +10,7 @@ from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._checkpoints.models import model_entry
 from xbackend._checkpoints.optimizers import optimizer_entry
 from xbackend._checkpoints.stateful import setter_of
-from xbackend._checkpoints.values import Detached, detach
+from xbackend._checkpoints.values import Detached, detach, path_of
 from xbackend._front import registry
 from xbackend._front.backend import Backend
 from xbackend._store import Entry
@@ -19,11 +19,6 @@ from xbackend._weights.planning import open_plan
 from xbackend._weights.plans import Plan
 
 RESERVED = "xbackend."
-
-
-def path_of(name: str) -> str:
-    """Return what errors call the object of that name."""
-    return f"objects[{name!r}]"
 
 
 class Objects:

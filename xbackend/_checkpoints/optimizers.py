@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xbackend._base.errors import InvalidValueError, UnsupportedError
-from xbackend._checkpoints.values import attach, detach, unread
+from xbackend._checkpoints.values import attach, detach, path_of, unread
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._front.backend import Backend
 from xbackend._store import Checkpoint, Entry
@@ -91,7 +91,7 @@ def prepare_optimizer(
     xb: Backend, optimizer: Any, plans: Mapping[str, Plan], checkpoint: Checkpoint, name: str
 ) -> Callable[[], None]:
     """Check the saved state against the optimizer, and return what loads it."""
-    path = f"objects[{name!r}]"
+    path = path_of(name)
     live, saved = _describe(xb, optimizer, path), checkpoint.state(name, unread)
     at_home = checkpoint.backend == xb.name
     if not at_home and not saved["portable"]:

@@ -8,11 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from xbackend._base.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from xbackend._checkpoints.values import Detached, attach, unread
+from xbackend._base.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    UnsupportedError,
+    describe_error,
+)
+from xbackend._checkpoints.values import Detached, attach, path_of, unread
 from xbackend._data import Loader
 from xbackend._front.backend import Backend
-from xbackend._front.discovery import catalogue, describe_error
+from xbackend._front.discovery import catalogue
 from xbackend._front.ranks import Ranks
 from xbackend._metrics import Metrics
 from xbackend._store import Checkpoint, Entry
@@ -65,7 +70,7 @@ def stateful_entry(thing: Any, states: list[Detached], path: str) -> Entry:
 
 def prepare_stateful(xb: Backend, thing: Any, checkpoint: Checkpoint, name: str) -> Change:
     """Choose this rank's state."""
-    path = f"objects[{name!r}]"
+    path = path_of(name)
     saved, live_class = checkpoint.state(name, unread), _native_class(thing)
     if saved["native_class"] != live_class:
         crosses = checkpoint.backend != xb.name

@@ -15,6 +15,11 @@ from xbackend._store import decode, encode
 from xbackend._weights.live import lazy_tensors
 
 
+def path_of(name: str) -> str:
+    """Return what errors call the object of that name."""
+    return f"objects[{name!r}]"
+
+
 def checksum(array: LazyArray) -> int:
     """Return a checksum of an array's values."""
     crc = 0

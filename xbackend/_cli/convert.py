@@ -19,6 +19,7 @@ from xbackend._base.errors import (
     InvalidTypeError,
     InvalidValueError,
     UnavailableError,
+    describe_error,
 )
 from xbackend._formats.opening import as_path
 from xbackend._formats.writing import write_atomically
@@ -118,7 +119,7 @@ def _build(spec: str) -> Any:
         module = importlib.import_module(module_name)
     except Exception as error:
         raise UnavailableError(
-            f"--model: cannot import {module_name}: {type(error).__name__}: {error}"
+            f"--model: cannot import {module_name}: {describe_error(error)}"
         ) from error
     try:
         factory = functools.reduce(getattr, path.split("."), module)
@@ -136,7 +137,7 @@ def _call(factory: Any, spec: str) -> Any:
         model = factory()
     except Exception as error:
         raise ExecutionError(
-            f"--model: {spec}() failed with {type(error).__name__}: {error}. It must build the "
+            f"--model: {spec}() failed with {describe_error(error)}. It must build the "
             "model with no arguments."
         ) from error
     if model_backend(model) is None:

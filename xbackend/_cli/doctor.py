@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import xbackend
-from xbackend._base.errors import XBackendError
-from xbackend._front.discovery import EXTENSIONS, catalogue, describe_error, entry_points
+from xbackend._base.errors import XBackendError, describe_error
+from xbackend._front.discovery import EXTENSIONS, catalogue, entry_points
 
 _PROBE_SECONDS = 180
 

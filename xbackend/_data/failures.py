@@ -8,8 +8,7 @@ import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from xbackend._base.errors import ExecutionError, InvalidTypeError, XBackendError
-from xbackend._front.discovery import describe_error
+from xbackend._base.errors import ExecutionError, InvalidTypeError, XBackendError, describe_error
 
 
 @functools.cache

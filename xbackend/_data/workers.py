@@ -17,11 +17,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xbackend._base.errors import ExecutionError, XBackendError
+from xbackend._base.errors import ExecutionError, XBackendError, describe_error
 from xbackend._data.failures import Failure, located, require_picklable
 from xbackend._data.generators import Generators
 from xbackend._data.readers import Read, Reader
-from xbackend._front.discovery import describe_error
 
 _OUT_OF_BAND_BYTES = 1 << 16
 _CAN_MASK = hasattr(signal, "pthread_sigmask")

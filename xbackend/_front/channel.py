@@ -13,11 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from xbackend._base.devices import CPU, Device
-from xbackend._base.errors import ExecutionError, InvalidTypeError
+from xbackend._base.errors import ExecutionError, InvalidTypeError, describe_error
 from xbackend._base.processes import own_mark
 from xbackend._front import registry
 from xbackend._front.conversion import prepare
-from xbackend._front.discovery import describe_error
 from xbackend._front.meeting import Meeting
 from xbackend._front.registry import Loaded
 

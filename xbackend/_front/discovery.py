@@ -9,7 +9,7 @@ from importlib import metadata
 from types import ModuleType
 from typing import NamedTuple
 
-from xbackend._base.errors import UnavailableError
+from xbackend._base.errors import UnavailableError, describe_error
 from xbackend.hookspecs import API_VERSION, Descriptor
 
 BACKENDS = "xbackend.backends"
@@ -67,11 +67,6 @@ def _check(descriptor: object) -> None:
             f"it needs plugin API {descriptor.api_version}, and this xbackend has {API_VERSION}; "
             "upgrade xbackend"
         )
-
-
-def describe_error(error: BaseException) -> str:
-    """Return an error's type and message."""
-    return f"{type(error).__name__}: {error}"
 
 
 def _imitator(thing: object, descriptor: Descriptor) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 from xbackend._base.arguments import one_of
 from xbackend._base.containers import is_container
 from xbackend._base.devices import Device
-from xbackend._base.errors import InvalidTypeError
+from xbackend._base.errors import InvalidTypeError, describe_error
 from xbackend._base.nests import Flat, convert_once, flatten, render
 from xbackend._base.plain_nests import NotPlainError, PlainWalker
 from xbackend._front import registry
@@ -112,7 +112,7 @@ class Mover:
             result = twin.to(native)
         except Exception as error:
             raise InvalidTypeError(
-                f"{name}.to({native!r}) failed with {type(error).__name__}: {error}. Make that "
+                f"{name}.to({native!r}) failed with {describe_error(error)}. Make that "
                 "method take a device, or keep the object out of the batch."
             ) from error
         result = twin if result is None else result

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Protocol, cast
 import pluggy
 
 from xbackend._base.arguments import did_you_mean
-from xbackend._base.errors import UnavailableError
-from xbackend._front.discovery import EXTENSIONS, describe_error, entry_points
+from xbackend._base.errors import UnavailableError, describe_error
+from xbackend._front.discovery import EXTENSIONS, entry_points
 from xbackend.hookspecs import Descriptor
 from xbackend.hookspecs._markers import PROJECT
 from xbackend.hookspecs.core import CoreHooks

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xbackend._base.devices import Device
-from xbackend._base.errors import InvalidValueError
+from xbackend._base.errors import InvalidValueError, describe_error
 from xbackend._front.registry import Loaded
 
 STATE_VERSION = 1
@@ -60,7 +60,7 @@ def set_state(backend: Loaded, state: object, device: Device) -> None:
     except Exception as error:
         _apply(backend, before, device)
         raise InvalidValueError(
-            f"This RNG state is damaged ({type(error).__name__}: {error}). "
+            f"This RNG state is damaged ({describe_error(error)}). "
             "Pass what xb.rng_state() returned, unchanged."
         ) from error
 

@@ -16,8 +16,8 @@ from xbackend._base.containers import is_container
 from xbackend._base.errors import XBackendError
 from xbackend._base.nests import flatten, render
 from xbackend._checkpoints import Checkpoints
-from xbackend._checkpoints.objects import Objects, path_of
-from xbackend._checkpoints.values import checksum
+from xbackend._checkpoints.objects import Objects
+from xbackend._checkpoints.values import checksum, path_of
 from xbackend._data import Loader
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._front.backend import Backend
