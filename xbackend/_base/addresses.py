@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import socket
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from xbackend._base.launchers import Topology, Variables
 from xbackend._base.seeds import derive_seed
 
 LOOPBACK = "127.0.0.1"
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _DERIVED_PORTS = range(20000, 29000)  # below both torch's default and Linux's ephemeral ports
 _JOB_NAMES = {
     "slurm": ("SLURM_JOB_ID", "SLURM_STEP_ID"),

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from xbackend._base.addresses import LOOPBACK, free_port, split_address
+from xbackend._base.addresses import LOOPBACK, LOOPBACK_INTERFACE, free_port, split_address
 from xbackend._base.arguments import whole_number
 from xbackend._base.errors import InvalidValueError, NotFoundError, UnsupportedError
 from xbackend._base.launchers import is_loopback
@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     xb._require("dist")
     environment["XBACKEND"] = xb.name
     if is_loopback(host):
-        environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        environment.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     with tempfile.TemporaryDirectory(prefix="xbackend-") as folder:
         launch = Launch(processes, nodes, node_rank, host, port, own_host, f"{folder}/logs")
         launcher = xb._hooks.xb_launcher(launch=launch)

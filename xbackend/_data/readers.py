@@ -141,7 +141,6 @@ class SplittingReader(Reader):
         self._split = split
         self._start = start
         self._beginning: dict[int, Any] = {}  # for padding
-        self._is_new = True
 
     def start(self, worker: int) -> None:
         super().start(worker)
@@ -153,6 +152,7 @@ class SplittingReader(Reader):
         wanted = split.own(first, split.size)
         spare = split.size if split.tail == "pad" else 1
         items = stream.take(first + split.size - stream.count, lambda p: p in wanted or p < spare)
+        is_new = not self._beginning
         self._beginning.update({p: item for p, item in items.items() if p < spare})
         if stream.count < self._start:
             raise InvalidValueError(
@@ -162,8 +162,7 @@ class SplittingReader(Reader):
         positions = split.own(first, max(stream.count - first, 0))
         if not positions:
             return None
-        checksum = _checksum(self.source.xb, self._beginning[0]) if self._is_new else None
-        self._is_new = False
+        checksum = _checksum(self.source.xb, self._beginning[0]) if is_new else None
         end = stream.count
         samples = [items[p] if p < end else self._beginning[p % end] for p in positions]
         self.generators.seed(digest(self.source.key, "collate"), positions[0])

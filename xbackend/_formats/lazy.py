@@ -45,7 +45,7 @@ class LazyArray(ABC):
 
     def blocks(self) -> Iterator[Array]:
         """Yield the values in C order, as flat contiguous arrays of bounded size."""
-        for start, stop in _row_ranges(self):
+        for start, stop in row_ranges(self):
             yield self.rows(start, stop).read().reshape(-1)
 
     def rows(self, start: int, stop: int) -> LazyArray:
@@ -78,7 +78,8 @@ class LazyArray(ABC):
         return True
 
 
-def _row_ranges(array: LazyArray) -> list[tuple[int, int]]:
+def row_ranges(array: LazyArray) -> list[tuple[int, int]]:
+    """Cut the first axis into runs of about one block each."""
     if not array.nbytes:
         return []
     step = max(1, BLOCK_BYTES * len(array) // array.nbytes)
@@ -118,7 +119,7 @@ class HeldArray(LazyArray):
 
     def blocks(self) -> Iterator[Array]:
         whole = np.atleast_1d(self._fetch())  # Once: it may come from a GPU, or from other ranks.
-        for start, stop in _row_ranges(self):
+        for start, stop in row_ranges(self):
             block = whole[start:stop]
             yield (block if block.flags.c_contiguous else HeldArray.of(block).read()).reshape(-1)
 
@@ -296,8 +297,17 @@ def read_all(pairs: Iterable[tuple[LazyArray, Array]]) -> None:
                 piece._read_piece(part)
         else:
             shared += array._pieces_in_file_order(out)
-    limit = MAX_THREADS if sum(piece.nbytes for piece, _ in shared) > BLOCK_BYTES else 1
+    limit = _threads_for(piece for piece, _ in shared)
     in_threads(lambda pair: pair[0]._read_piece(pair[1]), shared, limit)
+
+
+def verify_all(arrays: Sequence[LazyArray]) -> None:
+    """Raise if any of the arrays fails its checksum."""
+    in_threads(lambda array: array.verify(), arrays, _threads_for(arrays))
+
+
+def _threads_for(arrays: Iterable[LazyArray]) -> int:
+    return MAX_THREADS if sum(array.nbytes for array in arrays) > BLOCK_BYTES else 1
 
 
 def _dense_strides(shape: Shape) -> Shape:

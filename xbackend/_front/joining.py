@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import sys
 
-from xbackend._base.addresses import Address, free_port, master_address
+from xbackend._base.addresses import LOOPBACK_INTERFACE, Address, free_port, master_address
 from xbackend._base.devices import Device
 from xbackend._base.errors import WaitTimeoutError
 from xbackend._base.launchers import Topology, is_loopback
@@ -36,7 +35,7 @@ def join(
     """Create the framework's process group."""
     if is_loopback(address.host) and place.local_world_size == place.world_size:
         # gloo would otherwise use, and need, the address that the host's name resolves to.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     host, port, _, running = address
     rendezvous = Rendezvous(place.rank, place.world_size, host, port, running, device, timeout)
     try:

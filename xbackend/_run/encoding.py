@@ -17,12 +17,11 @@ from typing import Any
 import numpy as np
 
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
+from xbackend._base.nests import MAX_DEPTH
 from xbackend._front.backend import backend_named
 from xbackend._front.registry import tensor_owner
 
 dumps = json.JSONEncoder(allow_nan=False, check_circular=False).encode
-
-_MAX_DEPTH = 100
 
 
 def to_json(value: object) -> str:
@@ -45,7 +44,7 @@ def plain(value: Any, path: str, depth: int = 0) -> Any:
         return value if isfinite(value) else None
     if kind is int or kind is str or kind is bool or value is None:
         return value
-    if depth > _MAX_DEPTH:
+    if depth > MAX_DEPTH:
         raise InvalidValueError(f"{path[:60]}... holds itself, or is nested too deeply for JSON.")
     if kind is dict or isinstance(value, Mapping):
         return _plain_mapping(value, path, depth + 1)

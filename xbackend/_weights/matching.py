@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from xbackend._base.arguments import one_of
 from xbackend._base.errors import InvalidValueError
-from xbackend._formats.copying import in_threads
-from xbackend._formats.lazy import BLOCK_BYTES, LazyArray
+from xbackend._formats.lazy import LazyArray, verify_all
 from xbackend._weights.naming import Rename, clean_keys, infer_layout
 from xbackend._weights.plans import LAYOUTS, Form, Plan, Weight
 from xbackend._weights.report import LoadReport
@@ -48,16 +47,8 @@ def match(
             f"is unchanged.\n{found.report}\nMap names with rename=, or pass strict=False to load "
             "what fits."
         )
-    _verify(list(found.values.values()))
+    verify_all(list(found.values.values()))
     return found
-
-
-def _verify(arrays: list[LazyArray]) -> None:
-    if sum(array.nbytes for array in arrays) > BLOCK_BYTES:
-        in_threads(lambda array: array.verify(), arrays)
-    else:
-        for array in arrays:
-            array.verify()
 
 
 class _Matcher:

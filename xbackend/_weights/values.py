@@ -8,7 +8,7 @@ import numpy as np
 
 from xbackend._formats import dtypes
 from xbackend._formats.copying import Array, copy_into
-from xbackend._formats.lazy import BLOCK_BYTES, LazyArray, StoredArray
+from xbackend._formats.lazy import LazyArray, StoredArray, row_ranges
 from xbackend._front.dtypes import dtype_named
 
 
@@ -72,9 +72,7 @@ def same_values(first: LazyArray, second: LazyArray) -> bool:
     """Tell whether two arrays of one shape are equal, NaN included."""
     if isinstance(first, StoredArray) and first.is_same_view(second):
         return True
-    step = max(1, BLOCK_BYTES * len(first) // max(first.nbytes, 1))
-    for start in range(0, len(first), step):
-        stop = min(start + step, len(first))
+    for start, stop in row_ranges(first):
         ours, theirs = first.rows(start, stop).read(), second.rows(start, stop).read()
         if ours.tobytes() != _cast(theirs, ours.dtype).tobytes():
             return False
