@@ -12,6 +12,7 @@ from xbackend._formats.lazy import HeldArray
 from xbackend._formats.safetensors_files import PORTABLE_METADATA
 from xbackend._front.ranks import Ranks
 from xbackend._store import Checkpoint, Entry
+from xbackend._weights.live import lazy_tensors
 from xbackend._weights.loading import apply
 from xbackend._weights.matching import match
 from xbackend._weights.plans import Plan
@@ -35,8 +36,12 @@ def differing_buffers(ranks: Ranks, plan: Plan, path: str) -> list[dict[str, Any
         return []
     flags = xb._hooks.xb_trainable(parameters=[w.tensors[0] for w in plan.weights.values()])
     trained = {name for name, flag in zip(plan.weights, flags, strict=True) if flag}
-    values = {k: v for k, v in plan.values().items() if not (plan.is_sharded and k in trained)}
-    sums = ranks.gather(lambda: {name: checksum(value) for name, value in values.items()})
+    tensors = {  # as they lie, since the portable form would cost a transpose
+        name: lazy_tensors(xb, list(weight.tensors))
+        for name, weight in plan.weights.items()
+        if not (plan.is_sharded and name in trained)
+    }
+    sums = ranks.gather(lambda: {name: [*map(checksum, parts)] for name, parts in tensors.items()})
     differing = [[name for name in each if each[name] != sums[0].get(name)] for each in sums]
     if apart := trained.intersection(name for names in differing for name in names):
         warnings.warn(
@@ -47,7 +52,7 @@ def differing_buffers(ranks: Ranks, plan: Plan, path: str) -> list[dict[str, Any
             stacklevel=3,
         )
     own = [name for name in differing[ranks.rank] if name not in trained]
-    return ranks.gather(lambda: {name: values[name].read() for name in own})
+    return ranks.gather(lambda: {name: plan.value(plan.weights[name]).read() for name in own})
 
 
 def prepare_model(
