@@ -1,0 +1,114 @@
+"""Ops that sort, search, or find where the extremes are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import paddle
+from paddle import Tensor
+
+from xbackend_paddle.ops.dtypes import _cast, _dtype, _is_float, _promoted, _rank, _wide
+from xbackend_paddle.ops.factories import arange
+from xbackend_paddle.ops.indices import gather
+from xbackend_paddle.ops.logic import isnan, where
+from xbackend_paddle.ops.marker import aten
+from xbackend_paddle.ops.reductions import _axes, _reduced, any_true, cumsum
+from xbackend_paddle.ops.shapes import flatten, reshape, view_as
+from xbackend_paddle.ops.sizes import _vector_at_least
+
+
+def _position(kernel: Callable[..., Tensor], x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    """Where the first extreme is. A NaN is more extreme than any number."""
+    if _rank(x) == 0:
+        return _cast(0, "int64")
+    if dim is None:
+        found = _position(kernel, flatten(x), 0, False)
+        return reshape(found, [1] * _rank(x)) if keepdim else found
+    found = kernel(_wide(x.detach()), dim, keepdim=keepdim)
+    if not _is_float(x):
+        return found
+    missing = isnan(x)
+    return where(
+        any_true(missing, dim, keepdim), paddle.argmax(_wide(missing), dim, keepdim=keepdim), found
+    )
+
+
+@aten("argmax")
+def argmax(self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _position(paddle.argmax, self, dim, keepdim)
+
+
+@aten("argmin")
+def argmin(self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _position(paddle.argmin, self, dim, keepdim)
+
+
+def _with_values(
+    x: Tensor, dim: int, places: Tensor, keepdim: bool = True
+) -> tuple[Tensor, Tensor]:
+    axes = _axes(x, dim)
+    return _reduced(gather(x, dim, places), axes, keepdim), _reduced(places, axes, keepdim)
+
+
+@aten("max.dim")
+def max_along(self: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _with_values(self, dim, argmax(self, dim, True), keepdim)
+
+
+@aten("min.dim")
+def min_along(self: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _with_values(self, dim, argmin(self, dim, True), keepdim)
+
+
+@aten("argsort", "argsort.stable")
+def argsort(
+    self: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> Tensor:
+    if _rank(self) == 0:
+        return _cast(0, "int64")
+    return paddle.argsort(_wide(self.detach()), dim, descending=descending, stable=True)
+
+
+@aten("sort", "sort.stable")
+def sort(
+    self: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[Tensor, Tensor]:
+    return _with_values(self, dim, argsort(self, dim, descending))
+
+
+@aten("topk")
+def topk(
+    self: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The result is always sorted. torch promises no order among ties, nor without `sorted`."""
+    if _rank(self) == 0:
+        return self, _cast(0, "int64")
+    return _with_values(self, dim, paddle.topk(_wide(self.detach()), k, dim, largest)[1])
+
+
+@aten("searchsorted.Tensor")
+def searchsorted(
+    sorted_sequence: Tensor,
+    self: Tensor,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+) -> Tensor:
+    bounds, x = [
+        _wide(each.detach()) for each in _promoted([sorted_sequence, _vector_at_least(self)])
+    ]
+    return view_as(paddle.searchsorted(bounds, x, out_int32, right or side == "right"), self)
+
+
+@aten("bucketize.Tensor")
+def bucketize(
+    self: Tensor, boundaries: Tensor, out_int32: bool = False, right: bool = False
+) -> Tensor:
+    return searchsorted(boundaries, self, out_int32, right)
+
+
+@aten("repeat_interleave.Tensor")
+def repeated_positions(repeats: Tensor, output_size: int | None = None) -> Tensor:
+    ends = cumsum(repeats, 0)
+    places = arange(ends[-1] if output_size is None else output_size)
+    return _cast(paddle.searchsorted(ends, places, right=True), _dtype(repeats))

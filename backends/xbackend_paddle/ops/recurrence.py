@@ -1,0 +1,155 @@
+"""Recurrent layers, at any length."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from xbackend_paddle.ops.factories import new_zeros, zeros
+from xbackend_paddle.ops.marker import aten
+from xbackend_paddle.ops.noise import dropout
+from xbackend_paddle.ops.pieces import cat, chunk, sliced, stack, unbind
+from xbackend_paddle.ops.products import linear
+from xbackend_paddle.ops.shapes import flip, transpose
+
+
+def _fused_layer(
+    mode: str, x: Tensor, states: list[Tensor], cells: list[list[Tensor]]
+) -> tuple[Tensor, list[Tensor]]:
+    """One layer in Paddle's kernel, which no public function offers for weights that are given."""
+    weights = [weight for cell in cells for weight in cell[:2]]
+    for cell in cells:
+        weights.extend(cell[2:] or [new_zeros(x, [cell[0].shape[0]]) for _ in range(2)])
+    inputs, size = weights[0].shape[1], weights[1].shape[1]
+    # The kernel's backward pass writes to the gradient of every state, so each must have one.
+    tied = weights[0].flatten()[:1].sum() * 0.0
+    output, _, last = paddle._C_ops.rnn(
+        x,
+        [state + tied for state in states],
+        weights,
+        None,
+        zeros([1], "uint8"),
+        0.0,
+        len(cells) == 2,
+        inputs,
+        size,
+        1,
+        mode,
+        0,
+        False,
+    )
+    return output, list(last)
+
+
+def _projected_layer(
+    x: Tensor, states: list[Tensor], cells: list[list[Tensor]]
+) -> tuple[Tensor, list[Tensor]]:
+    """One layer of an LSTM with `proj_size`, a step at a time: the kernel has no projection."""
+    outputs, hs, cs = [], [], []
+    for direction, cell in enumerate(cells):
+        biases = cell[2:-1] or [None, None]
+        h, c, steps = states[0][direction], states[1][direction], []
+        for step in unbind(linear(flip(x, [0] * direction), cell[0], biases[0])):
+            i, f, g, o = chunk(step + linear(h, cell[1], biases[1]), 4, -1)
+            c = F.sigmoid(f) * c + F.sigmoid(i) * paddle.tanh(g)
+            h = linear(F.sigmoid(o) * paddle.tanh(c), cell[-1])
+            steps.append(h)
+        outputs.append(flip(stack(steps), [0] * direction))
+        hs.append(h)
+        cs.append(c)
+    return cat(outputs, -1), [stack(hs), stack(cs)]
+
+
+def _recurrent(
+    mode: str,
+    x: Tensor,
+    states: Sequence[Tensor],
+    params: Sequence[Tensor],
+    layers: int,
+    p: float,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """The output, and then each last state."""
+    directions = 2 if bidirectional else 1
+    each = len(params) // (layers * directions)
+    cells = [list(params[start : start + each]) for start in range(0, len(params), each)]
+    x, lasts = transpose(x, 0, 1) if batch_first else x, []
+    for layer in range(layers):
+        start, end = layer * directions, (layer + 1) * directions
+        first = [sliced(state, 0, start, end) for state in states]
+        x = dropout(x, p, layer > 0)
+        if each % 2:
+            x, last = _projected_layer(x, first, cells[start:end])
+        else:
+            x, last = _fused_layer(mode, x, first, cells[start:end])
+        lasts.append(last)
+    finals = [cat([last[i] for last in lasts]) for i in range(len(states))]
+    return (transpose(x, 0, 1) if batch_first else x, *finals)
+
+
+@aten("lstm.input", random=["dropout", "train"])
+def lstm(
+    input: Tensor,
+    hx: Sequence[Tensor],
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    p = dropout if train else 0.0
+    return _recurrent("LSTM", input, hx, params, num_layers, p, bidirectional, batch_first)
+
+
+@aten("gru.input", random=["dropout", "train"])
+def gru(
+    input: Tensor,
+    hx: Tensor,
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    p = dropout if train else 0.0
+    return _recurrent("GRU", input, [hx], params, num_layers, p, bidirectional, batch_first)
+
+
+@aten("rnn_tanh.input", random=["dropout", "train"])
+def rnn_tanh(
+    input: Tensor,
+    hx: Tensor,
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    p = dropout if train else 0.0
+    return _recurrent("RNN_TANH", input, [hx], params, num_layers, p, bidirectional, batch_first)
+
+
+@aten("rnn_relu.input", random=["dropout", "train"])
+def rnn_relu(
+    input: Tensor,
+    hx: Tensor,
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    p = dropout if train else 0.0
+    return _recurrent("RNN_RELU", input, [hx], params, num_layers, p, bidirectional, batch_first)
