@@ -16,7 +16,8 @@ from xbackend_paddle.ops.dtypes import (
     _result_dtype,
 )
 from xbackend_paddle.ops.elementary import trunc
-from xbackend_paddle.ops.logic import masked_fill, where
+from xbackend_paddle.ops.factories import _flat
+from xbackend_paddle.ops.logic import eq, masked_fill, where
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.shapes import broadcast_tensors
 from xbackend_paddle.ops.sizes import _equals
@@ -80,15 +81,17 @@ def div(self: Tensor, other: Tensor | float, rounding_mode: str | None = None) -
 
 def _truncated_quotient(x: Tensor, y: Tensor) -> Tensor:
     if _is_float(x):
-        return trunc(x / y)
+        return _flat(trunc(x.detach() / y.detach()), x + y)
     return paddle.floor_divide(x.abs(), y.abs()) * x.sign() * y.sign()
 
 
 def _floored_quotient(x: Tensor, y: Tensor) -> Tensor:
+    top, bottom = x.detach(), y.detach()
+    exact = top - paddle.remainder(top, bottom)
     if not _is_float(x):
-        return _truncated_quotient(x - paddle.remainder(x, y), y)
-    whole = paddle.round((x - paddle.remainder(x.detach(), y.detach())) / y)
-    return where(paddle.isfinite(whole), whole, paddle.floor(x / y))
+        return _truncated_quotient(exact, bottom)
+    whole = paddle.round(exact / bottom)
+    return _flat(where(paddle.isfinite(whole), whole, paddle.floor(top / bottom)), x + y)
 
 
 @aten("floor_divide", "floor_divide.Scalar")
@@ -129,10 +132,10 @@ def _tensor_power(x: Tensor, y: Tensor) -> Tensor:
         base = where(y == 0, x.detach(), x)
         return paddle.pow(base, where((x == 0) & (y >= 0), y.detach(), y))
     # Paddle goes through a double, which loses digits, so square and multiply.
-    result, square_, bits = paddle.ones_like(x * y), x, y.abs()
-    for _ in range(8):
-        result = where(bits % 2 == 1, result * square_, result)
-        square_, bits = square_ * square_, bits // 2
+    result, square_, bits, two = paddle.ones_like(x * y), x, y.abs(), _cast(2, _dtype(y))
+    for _ in range(8):  # past 2**8, all but 0, 1 and -1 have overflowed
+        result = where(bits % two == 1, result * square_, result)
+        square_, bits = square_ * square_, bits // two
     return masked_fill(result, (y < 0) & (x.abs() != 1), 0)
 
 
@@ -158,7 +161,8 @@ def square(self: Tensor) -> Tensor:
 @aten("atan2", "arctan2")
 def atan2(self: Tensor, other: Tensor) -> Tensor:
     y, x = broadcast_tensors(_promoted([self, other], floating=True))
-    return paddle.atan2(y, x)
+    origin = eq(y, 0) & eq(x, 0)  # where torch's gradient is 0
+    return paddle.atan2(where(origin, y.detach(), y), where(origin, x.detach(), x))
 
 
 @aten("addcmul")

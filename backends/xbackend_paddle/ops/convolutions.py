@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from xbackend_paddle.ops.dtypes import _cast, _dtype, _floating, _rank
+from xbackend_paddle.ops.dtypes import _INTEGERS, _cast, _dtype, _floating, _rank
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.pieces import constant_pad_nd
 from xbackend_paddle.ops.sizes import _along, _each
@@ -43,6 +43,9 @@ def conv(
     groups: int = 1,
 ) -> Tensor:
     count = _rank(weight) - 2
+    if _dtype(input) in _INTEGERS:
+        x, w, b = _doubles([input, weight, bias])
+        return _cast(conv(x, w, b, stride, padding, dilation, groups), _dtype(input))
     if _rank(input) == count + 1:
         return conv(input.unsqueeze(0), weight, bias, stride, padding, dilation, groups).squeeze(0)
     gaps = _each(dilation, count)
@@ -69,6 +72,10 @@ def conv_transpose(
     dilation: Sequence[int] = (1,),
 ) -> Tensor:
     count = _rank(weight) - 2
+    if _dtype(input) in _INTEGERS:
+        x, w, b = _doubles([input, weight, bias])
+        exact = conv_transpose(x, w, b, stride, padding, output_padding, groups, dilation)
+        return _cast(exact, _dtype(input))
     batched = _rank(input) == count + 2
     margins, extras = _each(padding, count), _each(output_padding, count)
     kernel = (F.conv1d_transpose, F.conv2d_transpose, F.conv3d_transpose)[count - 1]
@@ -123,3 +130,8 @@ def col2im(
         _each(each, 2) for each in (output_size, kernel_size, stride, padding, dilation)
     ]
     return _cast(F.fold(_floating(self), size, kernel, steps, margins, gaps), _dtype(self))
+
+
+def _doubles(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    """Paddle convolves only floats."""
+    return [x if x is None else _cast(x, "float64") for x in tensors]

@@ -133,11 +133,6 @@ def lgamma(self: Tensor) -> Tensor:
     return paddle.lgamma(_floating(self))
 
 
-@aten("digamma")
-def digamma(self: Tensor) -> Tensor:
-    return paddle.digamma(_floating(self))
-
-
 @aten("erfc")
 def erfc(self: Tensor) -> Tensor:
     return 1.0 - erf(self)

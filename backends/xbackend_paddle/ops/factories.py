@@ -107,6 +107,8 @@ def arange(end: float, start: float = 0, step: float = 1, dtype: str | None = No
     if _KINDS[natural] < 2:
         return _cast(paddle.arange(start, end, step, dtype="int64"), dtype)
     first, last, stride = [_cast(each, "float64") for each in (start, end, step)]
+    if dtype == "int64":
+        first, last, stride = _whole(first), _whole(last), _whole(stride)
     count = paddle.ceil((last - first) / stride).astype("int64")
     steps = paddle.arange(count, dtype="int64").astype("float64")
     if dtype in _INTEGERS:

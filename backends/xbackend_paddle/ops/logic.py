@@ -19,7 +19,7 @@ from xbackend_paddle.ops.dtypes import (
 )
 from xbackend_paddle.ops.factories import arange
 from xbackend_paddle.ops.marker import aten
-from xbackend_paddle.ops.shapes import broadcast_tensors
+from xbackend_paddle.ops.shapes import broadcast_tensors, flatten, unsqueeze
 from xbackend_paddle.ops.sizes import _known
 
 
@@ -206,3 +206,11 @@ def _gradient_only(x: Tensor, chosen: Tensor) -> Tensor:
     """Zeros, whose gradient goes to the chosen elements of x."""
     kept = masked_fill(x, ~(chosen & isfinite(x)), 0)
     return kept - kept.detach()
+
+
+@aten("isin.Tensor_Tensor")
+def isin(
+    elements: Tensor, test_elements: Tensor, assume_unique: bool = False, invert: bool = False
+) -> Tensor:
+    found = eq(unsqueeze(elements, -1), flatten(test_elements)).any(-1)
+    return ~found if invert else found

@@ -8,7 +8,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from xbackend_paddle.ops.arithmetic import div, lerp, mul
+from xbackend_paddle.ops.arithmetic import lerp, mul
 from xbackend_paddle.ops.dtypes import _cast, _dtype, _join, _rank
 from xbackend_paddle.ops.elementary import absolute
 from xbackend_paddle.ops.factories import new_zeros, ones_like, zeros, zeros_like
@@ -30,6 +30,17 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + _along(_cast(bias, _dtype(x)), 1, _rank(x))
 
 
+def _fuses(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    """Whether a norm's kernel may apply the weight and the bias.
+
+    With one of them frozen, Paddle's kernels give the other no gradient, or x a wrong one.
+    """
+    if weight is None:
+        return False
+    trained = [not each.stop_gradient for each in (weight, bias) if each is not None]
+    return all(trained) or (not any(trained) and x.stop_gradient)
+
+
 @aten("layer_norm")
 def layer_norm(
     input: Tensor,
@@ -40,21 +51,18 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Tensor:
     shape = list(normalized_shape)
-    # Paddle's kernel takes only a small eps, and has no gradient for a bias without a weight.
-    if (
-        0 <= eps <= 1e-3
-        and _known(shape)
-        and _rank(input) > len(shape)
-        and (weight is not None or bias is None)
-    ):
-        scale, shift = [
-            each if each is None or len(shape) == 1 else each.flatten() for each in (weight, bias)
-        ]
-        return F.layer_norm(input, shape, scale, shift, eps)
-    centre, spread = _moments(input, list(range(-len(shape), 0)), eps)
-    x = (input - centre) * spread
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
+    if 0 <= eps <= 1e-3 and _known(shape) and _rank(input) > len(shape):  # Paddle's limits
+        if _fuses(input, weight, bias):
+            scale, shift = [
+                x if x is None or len(shape) == 1 else x.flatten() for x in (weight, bias)
+            ]
+            return F.layer_norm(input, shape, scale, shift, eps)
+        result = F.layer_norm(input, shape, None, None, eps)
+    else:
+        centre, spread = _moments(input, list(range(-len(shape), 0)), eps)
+        result = (input - centre) * spread
+    result = result if weight is None else result * weight
+    return result if bias is None else result + bias
 
 
 @aten("native_layer_norm")
@@ -112,7 +120,7 @@ def native_group_norm(
     group: int,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    centre, spread = _moments(_grouped(input.detach(), group), [2], eps)
+    centre, spread = _moments(_grouped(input, group), [2], eps)
     return group_norm(input, group, weight, bias, eps), centre.squeeze(2), spread.squeeze(2)
 
 
@@ -126,7 +134,7 @@ def _track(running: Tensor | None, batch: Tensor, momentum: float) -> None:
 def _unbiased(variance: Tensor, count: int) -> Tensor:
     if _equals(count, 1):
         raise ValueError("Expected more than 1 value per channel when training")
-    return div(mul(variance, count), count - 1)
+    return mul(variance, count / (count - 1))
 
 
 @aten("batch_norm")
@@ -151,10 +159,12 @@ def batch_norm(
         centre, variance = zeros(channels, dtype), zeros(channels, dtype)
     else:
         centre, variance = mean(input, axes), var(input, axes, False)
-    if native:
-        scale = ones_like(centre) if weight is None else weight
-        shift = zeros_like(centre) if bias is None else bias
+    if native and bias is not None and _fuses(input, weight, bias):
+        result = F.batch_norm(input, centre, variance, weight, bias, training, 0.0, eps)
+    elif native:
+        scale, shift = ones_like(centre), zeros_like(centre)
         result = F.batch_norm(input, centre, variance, scale, shift, training, 0.0, eps)
+        result = _affine(result, weight, bias)
     else:
         result = _affine(_affine(input, None, -centre), paddle.rsqrt(variance + eps), None)
         result = _affine(result, weight, bias)

@@ -14,7 +14,7 @@ from xbackend_paddle.ops.logic import isnan, where
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.reductions import _axes, _reduced, any_true, cumsum
 from xbackend_paddle.ops.shapes import flatten, reshape, view_as
-from xbackend_paddle.ops.sizes import _vector_at_least
+from xbackend_paddle.ops.sizes import _axis, _vector_at_least
 
 
 def _position(kernel: Callable[..., Tensor], x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
@@ -112,3 +112,15 @@ def repeated_positions(repeats: Tensor, output_size: int | None = None) -> Tenso
     ends = cumsum(repeats, 0)
     places = arange(ends[-1] if output_size is None else output_size)
     return _cast(paddle.searchsorted(ends, places, right=True), _dtype(repeats))
+
+
+@aten("cummax")
+def cummax(self: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    if _rank(self) == 0:
+        return self, _cast(0, "int64")
+    return _with_values(self, dim, paddle.cummax(_wide(self.detach()), _axis(self, dim))[1])
+
+
+@aten("bincount")
+def bincount(self: Tensor, minlength: int = 0) -> Tensor:
+    return paddle.bincount(_wide(self), minlength=minlength).astype("int64")

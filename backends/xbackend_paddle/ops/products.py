@@ -32,6 +32,11 @@ from xbackend_paddle.ops.sizes import _equals, _product
 @aten("matmul", "linalg_matmul")
 def matmul(self: Tensor, other: Tensor) -> Tensor:
     if _KINDS[_dtype(self)] >= 2:
+        # Paddle's gradient fails on some stacks of matrices that differ in rank.
+        while 2 < _rank(self) < _rank(other):
+            self = self.unsqueeze(0)
+        while 2 < _rank(other) < _rank(self):
+            other = other.unsqueeze(0)
         return paddle.matmul(self, other)
     # Paddle multiplies only floats on a GPU.
     if _rank(other) == 1:
@@ -227,9 +232,9 @@ def _plain_attention(
     causal: bool,
     scale: float,
 ) -> Tensor:
-    scores = paddle.matmul(mul(query, scale), key, transpose_y=True)
+    scores = matmul(mul(query, scale), transpose(key, -2, -1))
     if causal:
         scores = masked_fill(scores, _diagonal_numbers(scores) > 0, -math.inf)
     if bias is not None:
         scores = scores + bias
-    return paddle.matmul(dropout(F.softmax(scores, -1), p, True), value)
+    return matmul(dropout(F.softmax(scores, -1), p, True), value)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import paddle
 import paddle.nn.functional as F
-from paddle import Tensor
+from paddle import Tensor, _C_ops
 
-from xbackend_paddle.ops.factories import new_zeros, zeros
+from xbackend_paddle.ops.factories import new_zeros, zero, zeros
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.noise import dropout
 from xbackend_paddle.ops.pieces import cat, chunk, sliced, stack, unbind
@@ -23,24 +23,15 @@ def _fused_layer(
     weights = [weight for cell in cells for weight in cell[:2]]
     for cell in cells:
         weights.extend(cell[2:] or [new_zeros(x, [cell[0].shape[0]]) for _ in range(2)])
-    inputs, size = weights[0].shape[1], weights[1].shape[1]
-    # The kernel's backward pass writes to the gradient of every state, so each must have one.
-    tied = weights[0].flatten()[:1].sum() * 0.0
-    output, _, last = paddle._C_ops.rnn(
-        x,
-        [state + tied for state in states],
-        weights,
-        None,
-        zeros([1], "uint8"),
-        0.0,
-        len(cells) == 2,
-        inputs,
-        size,
-        1,
-        mode,
-        0,
-        False,
-    )
+    inputs, size, count = weights[0].shape[1], weights[1].shape[1], len(states)
+    given = [x, *states, *weights]
+    # The kernel's backward pass needs every input to take a gradient, if any does.
+    trained = [each for each in given if not each.stop_gradient]
+    if 0 < len(trained) < len(given):
+        nothing = zero(trained[-1].flatten()[:1])
+        given = [each + nothing if each.stop_gradient else each for each in given]
+    tensors = [given[0], given[1 : 1 + count], given[1 + count :], None, zeros([1], "uint8")]
+    output, _, last = _C_ops.rnn(*tensors, 0.0, len(cells) == 2, inputs, size, 1, mode, 0, False)
     return output, list(last)
 
 

@@ -1,0 +1,162 @@
+"""A process that has Paddle and the generated module of ops, and neither torch nor xbackend.
+
+`Worker` starts it and sends it requests, each the name of a job here and its argument.
+"""
+
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import traceback
+
+import numpy as np
+
+
+class Worker:
+    """Runs jobs in the child process, and starts another after a crash."""
+
+    def __init__(self, folder, source):
+        (folder / "generated_ops.py").write_text(source, encoding="utf-8")
+        self.folder, self.process = folder, None
+
+    def ask(self, job, request):
+        """The job's result, or a string that says how it failed."""
+        if self.process is None:
+            command = [sys.executable, "-W", "ignore", __file__, str(self.folder)]
+            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        pickle.dump((job, request), self.process.stdin)
+        self.process.stdin.flush()
+        try:
+            return pickle.load(self.process.stdout)
+        except EOFError:
+            self.close()
+            return "crashed"
+
+    def close(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.communicate()
+            self.process = None
+
+
+def mapped(function, value):
+    """The nest with `function` applied to each array, in order."""
+    if isinstance(value, dict):
+        return {key: mapped(function, each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [mapped(function, each) for each in value]
+    return function(value) if isinstance(value, np.ndarray) else value
+
+
+def arrays_in(value):
+    found = []
+    mapped(found.append, value)
+    return found
+
+
+def invoke(request, tensors):
+    waiting = iter(tensors)
+    arguments = mapped(lambda _: next(waiting), request["arguments"])
+    arguments = {"from_" if key == "from" else key: value for key, value in arguments.items()}
+    result = getattr(sys.modules["generated_ops"], request["function"])(**arguments)
+    return list(result) if isinstance(result, (list, tuple)) else [result]
+
+
+def to_numpy(values):
+    return [each.numpy() if hasattr(each, "numpy") else each for each in values]
+
+
+def run(request, trained, strided=False):
+    import paddle
+
+    leaves, tensors = [], []
+    for i, array in enumerate(arrays_in(request["arguments"])):
+        turned = strided and array.ndim > 1 and array.size > 0
+        leaves.append(
+            paddle.to_tensor(array.T if turned else array, stop_gradient=i not in trained)
+        )
+        tensors.append(leaves[-1].T if turned else leaves[-1])
+    outputs = invoke(request, tensors)
+    result = {"outputs": to_numpy(outputs), "inputs": to_numpy(tensors), "gradients": {}}
+    seeds = {i: seed for i, seed in request["seeds"].items() if not outputs[i].stop_gradient}
+    seeds = {i: seed for i, seed in seeds.items() if list(seed.shape) == list(outputs[i].shape)}
+    if seeds:
+        # Paddle refuses an output that is given twice, or that is itself an input.
+        ends = [outputs[i].clone() for i in seeds]
+        paddle.autograd.backward(ends, [paddle.to_tensor(seed) for seed in seeds.values()])
+    for i in trained:
+        found = (
+            np.zeros_like(leaves[i].numpy()) if leaves[i].grad is None else leaves[i].grad.numpy()
+        )
+        result["gradients"][i] = found if tensors[i] is leaves[i] else found.T
+    return result
+
+
+def evaluate(request):
+    """Run a call in each of the ways in which Paddle, or an op, may take another path."""
+    trained = request["trained"]
+    results = {"without gradients": run(request, [])}
+    results["on transposed views"] = run(request, trained, strided=True)
+    if trained:
+        results["with gradients"] = run(request, trained)
+    for i in trained[:4] if len(trained) > 1 else []:
+        results[f"with only input {i} trained"] = run(request, [i])
+    return results
+
+
+def export(request):
+    """Run a call through `paddle.jit.save`, with axis 0 of the inputs in "free" left free."""
+    import paddle
+
+    arrays = arrays_in(request["arguments"])
+    specs = [
+        paddle.static.InputSpec(
+            [None, *x.shape[1:]] if i in request["free"] else x.shape, x.dtype.name, f"x{i}"
+        )
+        for i, x in enumerate(arrays)
+    ]
+
+    class Call(paddle.nn.Layer):
+        def forward(self, tensors):
+            return invoke(request, tensors)
+
+    with tempfile.TemporaryDirectory() as folder:
+        paddle.jit.save(Call(), f"{folder}/model", [specs])
+        outputs = paddle.jit.load(f"{folder}/model")(*map(paddle.to_tensor, arrays))
+    outputs = outputs if isinstance(outputs, (list, tuple)) else [outputs]
+    return {"exported": {"outputs": to_numpy(outputs)}}
+
+
+def as_if_on_a_gpu(request):
+    """Run attention through Paddle's own function, and count the calls that it takes."""
+    from unittest import mock
+
+    module = sys.modules["generated_ops"]
+    with (
+        mock.patch.object(module, "_has_fused_attention", return_value=True),
+        mock.patch.object(module, "_fused_attention", wraps=module._fused_attention) as fused,
+    ):
+        return evaluate(request), fused.call_count
+
+
+def serve(folder):
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    sys.path.insert(0, folder)
+    importlib.import_module("generated_ops")
+    assert not {"torch", "xbackend", "xbackend_paddle"} & set(sys.modules)
+    sys.modules["paddle"].seed(0)
+    while sys.stdin.buffer.peek(1):
+        job, request = pickle.load(sys.stdin.buffer)
+        try:
+            reply = globals()[job](request)
+        except Exception:
+            reply = traceback.format_exc()
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
