@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from measuring import forget_peak, resident
+from timers import forget_peak, resident
 
 import xbackend
 

@@ -8,7 +8,7 @@ import numpy as np
 import optree
 import torch
 from accelerate.utils import extract_model_from_parallel, send_to_device
-from measuring import medians, show
+from timers import medians, show
 
 import xbackend
 

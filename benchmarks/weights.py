@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from measuring import forget_peak, resident
+from timers import forget_peak, resident
 
 import xbackend
 

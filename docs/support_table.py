@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import xbackend
-from xbackend._front.plugins import GROUPS
+from xbackend._backend import runtime_of
+from xbackend._plugins.manager import GROUPS
 
 PAGE = Path(__file__).with_name("support.md")
 MARKER = "<!-- Written by support_table.py from here on. -->\n"
@@ -17,7 +18,7 @@ def table():
             if name.startswith("xb_"):
                 flags = [hasattr(spec, "xbackend_required")]
                 for xb in backends:
-                    hook = getattr(xb._hooks, name)
+                    hook = getattr(runtime_of(xb).hooks, name)
                     flags.append(not hasattr(hook, "get_hookimpls") or hook.get_hookimpls())
                 cells = " | ".join("yes" if flag else "no" for flag in flags)
                 lines.append(f"| {group} | `{name}` | {cells} |")

@@ -10,28 +10,20 @@ __version__ = "0.1.0"
 
 if _typing.TYPE_CHECKING:
     from xbackend import hookspecs, monitor, schedules
+    from xbackend._backend import Backend
+    from xbackend._backend.selection import available, get
     from xbackend._base.devices import Device
     from xbackend._base.errors import UnsupportedError, XBackendError
-    from xbackend._base.launchers import Topology, topology
     from xbackend._base.seeds import derive_seed
     from xbackend._checkpoints import Checkpoints, Restored
+    from xbackend._cluster.launchers import Topology, topology
     from xbackend._data import Loader, as_dataset, repeat, shard
-    from xbackend._front.backend import Backend
-    from xbackend._front.identity import WorkerInfo
-    from xbackend._front.selection import available, get
     from xbackend._metrics import Metrics
-    from xbackend._retrying import retry
+    from xbackend._retry import retry
     from xbackend._run import Run, to_json
-    from xbackend._weights import (
-        Comparison,
-        LoadReport,
-        Trace,
-        compare,
-        load_weights,
-        read_weights,
-        save_weights,
-        trace,
-    )
+    from xbackend._runtime.identity import WorkerInfo
+    from xbackend._trace import Comparison, Trace, compare, trace
+    from xbackend._weights import LoadReport, load_weights, read_weights, save_weights
     from xbackend.hookspecs import Descriptor, hookimpl
 
 __all__ = [
@@ -76,18 +68,18 @@ _HOMES = {
     for module, names in {
         "_base.devices": "Device",
         "_base.errors": "UnsupportedError XBackendError",
-        "_base.launchers": "Topology topology",
+        "_cluster.launchers": "Topology topology",
         "_base.seeds": "derive_seed",
         "_checkpoints": "Checkpoints Restored",
         "_data": "Loader as_dataset repeat shard",
-        "_front.backend": "Backend",
-        "_front.identity": "WorkerInfo",
-        "_front.selection": "available get",
+        "_backend.facade": "Backend",
+        "_runtime.identity": "WorkerInfo",
+        "_backend.selection": "available get",
         "_metrics": "Metrics",
-        "_retrying": "retry",
+        "_retry": "retry",
         "_run": "Run to_json",
-        "_weights": "Comparison LoadReport Trace compare trace "
-        "load_weights read_weights save_weights",
+        "_trace": "Comparison Trace compare trace",
+        "_weights": "LoadReport load_weights read_weights save_weights",
         "hookspecs": "Descriptor hookimpl",
     }.items()
     for name in names.split()

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from xbackend._backend import Backend, runtime_of
 from xbackend._base.arguments import kind_of, real_number
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._base.nests import MAX_DEPTH
-from xbackend._front.backend import Backend
-from xbackend._front.conversion import is_numeric_array
-from xbackend._front.ranks import Ranks
+from xbackend._dist.ranks import Ranks
+from xbackend._runtime.conversion import is_numeric_array
 
 STATE_VERSION = 1
 
@@ -73,7 +73,9 @@ class Metrics:
 
         It does not reset. A key that only some ranks saw is the mean over those.
         """
-        merged = sorted(_merged(Ranks(self._xb, "Metrics.compute").gather(self._totals)).items())
+        merged = sorted(
+            _merged(Ranks(runtime_of(self._xb), "Metrics.compute").gather(self._totals)).items()
+        )
         return {prefix + key: total / weight for key, (total, weight) in merged if weight}
 
     def reset(self) -> None:
@@ -89,14 +91,6 @@ class Metrics:
         totals = _totals_of(state)
         self.reset()
         self._host = totals
-
-    @staticmethod
-    def _merge_states(states: list[Mapping[str, Any]]) -> dict[str, Any]:
-        """Return one state that stands for several ranks' states, or for none."""
-        return {
-            "version": STATE_VERSION,
-            "totals": _merged([_totals_of(state) for state in states]),
-        }
 
     def _scalar(self, name: str, value: Any) -> Any:
         """Return a number as a float, and a tensor as it is."""
@@ -118,7 +112,7 @@ class Metrics:
         return float(np.asarray(xb.to_numpy(value)).reshape(()))
 
     def _accumulate(self, totals: dict[str, Any], values: dict[str, Any], weight: Any) -> None:
-        sums = self._xb._hooks.xb_accumulate(
+        sums = runtime_of(self._xb).hooks.xb_accumulate(
             totals=[totals.get(key) for key in values], values=[*values.values()], weight=weight
         )
         totals.update(zip(values, sums, strict=True))
@@ -126,10 +120,15 @@ class Metrics:
     def _totals(self) -> dict[str, list[float]]:
         totals = {key: list(pair) for key, pair in self._host.items()}
         for column, tensors in enumerate(self._device):
-            arrays = self._xb._hooks.xb_to_numpy(tensors=[*tensors.values()])
+            arrays = runtime_of(self._xb).hooks.xb_to_numpy(tensors=[*tensors.values()])
             for key, array in zip(tensors, arrays, strict=True):
                 totals.setdefault(key, [0.0, 0.0])[column] += array.item()
         return totals
+
+
+def merge_states(states: list[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return one state that stands for several ranks' states, or for none."""
+    return {"version": STATE_VERSION, "totals": _merged([_totals_of(state) for state in states])}
 
 
 def _totals_of(state: Mapping[str, Any]) -> dict[str, list[float]]:

@@ -1,7 +1,7 @@
 """xbackend's PaddlePaddle backend. Importing this module does not import paddle."""
 
 from xbackend import Descriptor
-from xbackend_paddle.importing import import_paddle
+from xbackend_paddle.importer import import_paddle
 
 DESCRIPTOR = Descriptor(
     framework="paddle",

@@ -9,8 +9,8 @@ import time
 import pytest
 
 from programs import is_running, python, run, write
-from xbackend._base.addresses import free_port
-from xbackend.testing._launching import rank_environments, run_together
+from xbackend._cluster.addresses import free_port
+from xbackend.testing._local_jobs import rank_environments, run_together
 
 JOIN = """
     import os, sys, xbackend

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import run_job
-from xbackend.testing._launching import rank_environments
+from xbackend.testing._local_jobs import rank_environments
 
 PLUGIN = """
 import os

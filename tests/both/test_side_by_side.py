@@ -8,10 +8,10 @@ import torch
 
 import xbackend
 from programs import run, write
-from xbackend._base.addresses import free_port
-from xbackend._front.conversion import SHARED_DTYPES
-from xbackend._front.dtypes import dtype_named
-from xbackend.testing._launching import rank_environments, run_together
+from xbackend._base.dtypes import dtype_named
+from xbackend._cluster.addresses import free_port
+from xbackend._runtime.conversion import SHARED_DTYPES
+from xbackend.testing._local_jobs import rank_environments, run_together
 
 TORCH, PADDLE = xbackend.get("torch"), xbackend.get("paddle")
 paddle = sys.modules["paddle"]

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from xbackend.testing._launching import rank_environments, run_together
+from xbackend.testing._local_jobs import rank_environments, run_together
 
 JOB = Path(__file__).parents[1] / "support" / "weights_fsdp_job.py"
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import xbackend
-from xbackend.testing._launching import run_together
+from xbackend._backend import runtime_of
+from xbackend.testing._local_jobs import run_together
 
 
 class GroupShardedStage3(paddle.nn.Layer):
@@ -42,7 +43,9 @@ def test_paddles_sliced_weights_are_gathered_and_sliced_again(tmp_path, monkeypa
 
 
 def test_a_paddle_rnn_off_the_cpu_keeps_its_flat_weights(monkeypatch):
-    monkeypatch.setattr(xbackend.get("paddle")._hooks, "xb_tensor_address", lambda **_: None)
+    monkeypatch.setattr(
+        runtime_of(xbackend.get("paddle")).hooks, "xb_tensor_address", lambda **_: None
+    )
     original, ported = torch.nn.GRU(3, 4), paddle.nn.GRU(3, 4)
     addresses = [parameter.data_ptr() for parameter in ported.parameters()]
     xbackend.load_weights(ported, original)

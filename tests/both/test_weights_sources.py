@@ -15,7 +15,7 @@ from paddle import nn as pnn
 from torch import nn as tnn
 
 import xbackend
-from xbackend._store import Entry, Plan, Store
+from xbackend._storage import CheckpointDirectory, Entry, SavePlan
 
 
 @pytest.fixture
@@ -124,8 +124,8 @@ def test_a_damaged_file_changes_nothing(original, ported, tmp_path):
 
 
 def test_a_checkpoint_folder(original, ported, tmp_path):
-    plan = Plan({"net": Entry("model", arrays=arrays_of(original))})
-    Store(tmp_path).save(7, plan, backend="torch", world_size=1)
+    plan = SavePlan({"net": Entry("model", arrays=arrays_of(original))})
+    CheckpointDirectory(tmp_path).save(7, plan, backend="torch", world_size=1)
     xbackend.load_weights(ported, tmp_path)
     assert_ported(ported, original)
     np.testing.assert_equal(dict(xbackend.read_weights(tmp_path, key="net")), arrays_of(original))

@@ -14,12 +14,12 @@ import safetensors.numpy
 
 from xbackend._base.errors import StorageError, XBackendError
 from xbackend._formats import lazy, pdparams, safetensors_files
+from xbackend._formats.atomic_files import write_atomically
 from xbackend._formats.blobs import HeldBytes
 from xbackend._formats.contents import choose
-from xbackend._formats.copying import copy_into
+from xbackend._formats.copies import copy_into
+from xbackend._formats.detection import open_file
 from xbackend._formats.lazy import HeldArray, JoinedArray, StoredArray
-from xbackend._formats.opening import open_file
-from xbackend._formats.writing import write_atomically
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "weights"
 SAMPLES = sorted(path for path in FIXTURES.glob("*.*") if path.suffix != ".py")

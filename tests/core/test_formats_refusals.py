@@ -13,7 +13,7 @@ import pytest
 from xbackend._base.errors import XBackendError
 from xbackend._formats import unpickling
 from xbackend._formats.contents import choose
-from xbackend._formats.opening import open_file
+from xbackend._formats.detection import open_file
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "weights"
 SAMPLES = sorted(path for path in FIXTURES.glob("*.*") if path.suffix != ".py")

@@ -3,9 +3,9 @@ import random
 import pytest
 
 import xbackend
-from xbackend._base.addresses import first_host, master_address
 from xbackend._base.devices import Device, choose_device
-from xbackend._base.launchers import own_device_index
+from xbackend._cluster.addresses import first_host, master_address
+from xbackend._cluster.launchers import own_device_index
 
 
 def variables(text):

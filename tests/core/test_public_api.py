@@ -38,8 +38,8 @@ def members(name, thing):
 
 
 def public_api():
-    from xbackend._front.dist import Dist
-    from xbackend._front.train import Train
+    from xbackend._dist.collectives import Dist
+    from xbackend._train.facade import Train
 
     found = [f"xbackend.{each.name}" for each in pkgutil.iter_modules(xbackend.__path__)]
     for package in (xbackend.hookspecs, xbackend.testing):

@@ -7,7 +7,7 @@ import pytest
 
 from xbackend import _retrying
 from xbackend._base.errors import XBackendError
-from xbackend._retrying import retry
+from xbackend._retry import retry
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from xbackend._base.addresses import Address, free_port
-from xbackend._base.roll_call import roll_call
+from xbackend._cluster.addresses import Address, free_port
+from xbackend._cluster.roll_call import roll_call
 
 
 def call(ranks, world_size, jobs=None):

@@ -10,10 +10,11 @@ import pytest
 
 import xbackend
 from programs import python, write
-from xbackend._front.backend import Backend
+from xbackend._backend import Backend, runtime_of
+from xbackend._runtime import Runtime
 from xbackend.hookspecs.dist import Rendezvous
 from xbackend.testing import check_resume
-from xbackend.testing._launching import rank_environments, run_together
+from xbackend.testing._local_jobs import rank_environments, run_together
 
 xb = xbackend.get("paddle")
 paddle = importlib.import_module("paddle")
@@ -34,7 +35,7 @@ def test_a_gpu_is_chosen_and_joined_with_nccl(monkeypatch, count, expected):
     monkeypatch.setattr(paddle.Tensor, "to", lambda _, *a, **k: calls.append((a, k)))
     for name, value in {"RANK": "2", "WORLD_SIZE": "4", "LOCAL_RANK": "2"}.items():
         monkeypatch.setenv(name, value)
-    fresh = Backend(xb._loaded._replace(capabilities=frozenset({"core"})))
+    fresh = Backend(Runtime(runtime_of(xb).loaded._replace(capabilities=frozenset({"core"}))))
     assert fresh.setup(deterministic=True, tf32=False) == f"cuda:{expected}"
     fresh.move(paddle.ones([1]), non_blocking=False)
     assert calls == [

@@ -5,7 +5,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from xbackend.testing._launching import run_together
+from xbackend.testing._local_jobs import run_together
 
 ROOT = Path(__file__).parents[2]
 

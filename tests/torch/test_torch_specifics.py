@@ -8,9 +8,10 @@ from torch import nn
 
 import xbackend
 from programs import write
-from xbackend._front.backend import Backend
+from xbackend._backend import Backend, runtime_of
+from xbackend._runtime import Runtime
 from xbackend.testing import check_resume
-from xbackend.testing._launching import rank_environments, run_together
+from xbackend.testing._local_jobs import rank_environments, run_together
 from xbackend_torch.dist import transport
 
 xb = xbackend.get("torch")
@@ -49,7 +50,7 @@ def test_a_gpu_is_chosen_and_batches_go_there_without_blocking(monkeypatch, coun
         def to(self, device, dtype, non_blocking):
             moves.append((str(device), non_blocking))
 
-    fresh = Backend(xb._loaded._replace(capabilities=frozenset({"core"})))
+    fresh = Backend(Runtime(runtime_of(xb).loaded._replace(capabilities=frozenset({"core"}))))
     assert fresh.device == fresh.setup("gpu") == expected
     assert made_current == [int(expected[-1])]
     spy = torch.empty(1, device="meta").as_subclass(Spy)

@@ -1,1 +1,1 @@
-"""The foundation: pure Python that knows no backend, no framework and no hook."""
+"""The foundation, which knows no backend, no framework and no hook."""

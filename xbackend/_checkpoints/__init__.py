@@ -1,4 +1,4 @@
-"""Checkpoints of live objects, across ranks and frameworks. `_store` is the disk below them."""
+"""Checkpoints of live objects, across ranks and frameworks. `_storage` is the disk below them."""
 
 from xbackend._checkpoints.checkpoints import Checkpoints, Restored
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
+from xbackend._backend import Backend, runtime_of
 from xbackend._base.arguments import did_you_mean, whole_number
 from xbackend._base.errors import InvalidTypeError, InvalidValueError, NotFoundError, StorageError
 from xbackend._checkpoints.generators import own_generators, prepare_generators
@@ -22,12 +23,10 @@ from xbackend._checkpoints.stateful import (
     tentatively,
 )
 from xbackend._checkpoints.values import attach, detach, path_of, unread
+from xbackend._dist.ranks import Ranks
 from xbackend._formats.lazy import HeldArray, LazyArray
-from xbackend._front.backend import Backend
-from xbackend._front.ranks import Ranks
-from xbackend._store import Checkpoint, Entry, Store
-from xbackend._store import Plan as FilePlan
-from xbackend._weights.plans import Plan
+from xbackend._storage import Checkpoint, CheckpointDirectory, Entry, SavePlan
+from xbackend._weights.weight_map import WeightMap
 
 _EXTRA, _RNG = f"{RESERVED}extra", f"{RESERVED}rng"
 
@@ -66,9 +65,9 @@ class Checkpoints:
             raise InvalidTypeError(
                 "Checkpoints takes the backend first: Checkpoints(xb, directory)."
             )
-        xb._require("state")
+        runtime_of(xb).require("state")
         self._xb = xb
-        self._store = Store(directory, keep=keep)
+        self._store = CheckpointDirectory(directory, keep=keep)
 
     def steps(self) -> list[int]:
         """Return the saved steps in rising order. Local."""
@@ -86,10 +85,10 @@ class Checkpoints:
             extra: JSON values, tuples, numpy scalars, arrays and tensors. Rank 0's is kept.
         """
         xb = self._xb
-        ranks = Ranks(xb, "Checkpoints.save", patient=True)
+        ranks = Ranks(runtime_of(xb), "Checkpoints.save", patient=True)
         given = _agreed(xb, "Checkpoints.save", objects, lambda: whole_number("step", step))
         with ExitStack() as stack:
-            plans = ranks.each(lambda: given.open_plans(stack))
+            plans = ranks.each(lambda: given.open_maps(stack))
             entries, states, own_extra = ranks.each(
                 lambda: (given.entries(plans), given.states(), detach(xb, extra, "extra"))
             )
@@ -108,7 +107,7 @@ class Checkpoints:
                 for name, entry in entries.items():
                     arrays = {key: _in_step(ranks, array) for key, array in entry.arrays.items()}
                     entries[name] = replace(entry, arrays=arrays)
-            files = ranks.each(lambda: FilePlan(entries))
+            files = ranks.each(lambda: SavePlan(entries))
             if sharded and ranks.rank != 0:
                 files.rehearse()
             ranks.on_main(
@@ -133,7 +132,7 @@ class Checkpoints:
             What was restored, or None if there is no checkpoint at all.
         """
         xb = self._xb
-        ranks = Ranks(xb, "Checkpoints.restore", patient=True)
+        ranks = Ranks(runtime_of(xb), "Checkpoints.restore", patient=True)
         given = _agreed(
             xb,
             "Checkpoints.restore",
@@ -144,7 +143,7 @@ class Checkpoints:
         if checkpoint is None:
             return None
         with ExitStack() as stack:
-            plans = ranks.each(lambda: given.open_plans(stack, writable=True))
+            plans = ranks.each(lambda: given.open_maps(stack, writable=True))
             loads, changes, restored = ranks.each(
                 lambda: _prepare(xb, given, plans, checkpoint, rng)
             )
@@ -170,7 +169,11 @@ class Checkpoints:
         def follow() -> Checkpoint:
             directory, chosen, fingerprint = choice
             try:
-                found = opened[0] if opened else Store(directory).open(chosen, verify=False)
+                found = (
+                    opened[0]
+                    if opened
+                    else CheckpointDirectory(directory).open(chosen, verify=False)
+                )
             except NotFoundError:
                 found = None
             if found is None or found.fingerprint != fingerprint:
@@ -203,7 +206,7 @@ def _agreed(
         checked.append(Objects(xb, objects))
         return step(), checked[0].kinds
 
-    calls = Ranks(xb, call).gather(describe)
+    calls = Ranks(runtime_of(xb), call).gather(describe)
     for rank, theirs in enumerate(calls):
         if theirs != calls[0]:
             raise InvalidValueError(
@@ -214,7 +217,7 @@ def _agreed(
 
 
 def _prepare(
-    xb: Backend, given: Objects, plans: Mapping[str, Plan], checkpoint: Checkpoint, rng: bool
+    xb: Backend, given: Objects, plans: Mapping[str, WeightMap], checkpoint: Checkpoint, rng: bool
 ) -> tuple[list[Callable[[], None]], list[Change], Restored]:
     """Check every object. Return the loads that can no longer fail, and the changes that can."""
     saved = {k: v.kind for k, v in checkpoint.objects.items() if not k.startswith(RESERVED)}

@@ -5,17 +5,21 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from xbackend._backend import Backend, runtime_of
 from xbackend._base.seeds import derive_seed
 from xbackend._checkpoints.stateful import Change
-from xbackend._front.backend import Backend
-from xbackend._front.randomness import seed_all
+from xbackend._runtime.rng import seed_all
 
 _GENERATORS = ("python", "numpy", "framework")
 
 
 def own_generators(xb: Backend) -> dict[str, Any]:
     """Return this rank's record."""
-    return {"state": xb.rng_state(), "device": xb.device.type, "per_rank": xb._seeded_per_rank}
+    return {
+        "state": xb.rng_state(),
+        "device": xb.device.type,
+        "per_rank": runtime_of(xb).seeded_per_rank,
+    }
 
 
 def prepare_generators(
@@ -35,6 +39,6 @@ def prepare_generators(
             apart = first["per_rank"] or len(set(texts)) > 1
             seeds.append(derive_seed("resume", step, name, texts[0], xb.rank if apart else 0))
         with xb.preserve_rng():
-            seed_all(xb._loaded, *seeds)
+            seed_all(runtime_of(xb).loaded, *seeds)
             state = xb.rng_state()
     return Change("The random generators", xb.rng_state, xb.set_rng_state, state), exact

@@ -6,27 +6,28 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from xbackend._backend import runtime_of
 from xbackend._base.errors import InvalidValueError
 from xbackend._checkpoints.values import attach, checksum, detach, path_of, unread
+from xbackend._dist.ranks import Ranks
 from xbackend._formats.lazy import HeldArray
 from xbackend._formats.safetensors_files import PORTABLE_METADATA
-from xbackend._front.ranks import Ranks
-from xbackend._store import Checkpoint, Entry
+from xbackend._storage import Checkpoint, Entry
 from xbackend._weights.live import lazy_tensors
-from xbackend._weights.loading import apply
-from xbackend._weights.matching import match
-from xbackend._weights.plans import Plan
+from xbackend._weights.load import apply
+from xbackend._weights.matches import match
 from xbackend._weights.sources import Source
+from xbackend._weights.weight_map import WeightMap
 
 
-def model_entry(plan: Plan, path: str) -> Entry:
+def model_entry(plan: WeightMap, path: str) -> Entry:
     """Describe a model as this rank has it. Local, and it reads no weight."""
     extra = {name: layer.get_extra_state() for name, layer in plan.extra_state.items()}
     state = {"extra_state": detach(plan.xb, extra, f"the extra state in {path}").storable()}
     return Entry("model", plan.laid_out(plan.values(), "torch"), state, PORTABLE_METADATA, path)
 
 
-def differing_buffers(ranks: Ranks, plan: Plan, path: str) -> list[dict[str, Any]]:
+def differing_buffers(ranks: Ranks, plan: WeightMap, path: str) -> list[dict[str, Any]]:
     """Return each rank's untrained weights that are not rank 0's, such as norm statistics.
 
     Trained ones that differ get a warning, since only rank 0's are saved.
@@ -34,7 +35,9 @@ def differing_buffers(ranks: Ranks, plan: Plan, path: str) -> list[dict[str, Any
     xb = plan.xb
     if ranks.size == 1 or "train" not in xb.capabilities:
         return []
-    flags = xb._hooks.xb_trainable(parameters=[w.tensors[0] for w in plan.weights.values()])
+    flags = runtime_of(xb).hooks.xb_trainable(
+        parameters=[w.tensors[0] for w in plan.weights.values()]
+    )
     trained = {name for name, flag in zip(plan.weights, flags, strict=True) if flag}
     tensors = {  # as they lie, since the portable form would cost a transpose
         name: lazy_tensors(xb, list(weight.tensors))
@@ -56,7 +59,7 @@ def differing_buffers(ranks: Ranks, plan: Plan, path: str) -> list[dict[str, Any
 
 
 def prepare_model(
-    plan: Plan, checkpoint: Checkpoint, name: str, rank: int | None
+    plan: WeightMap, checkpoint: Checkpoint, name: str, rank: int | None
 ) -> tuple[Callable[[], None], dict[str, Any]]:
     """Check the weights; return what loads them, and the layers' extra state.
 

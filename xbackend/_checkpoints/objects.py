@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from xbackend._backend import Backend, runtime_of
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._checkpoints.models import model_entry
 from xbackend._checkpoints.optimizers import optimizer_entry
 from xbackend._checkpoints.stateful import setter_of
 from xbackend._checkpoints.values import Detached, detach, path_of
-from xbackend._front import registry
-from xbackend._front.backend import Backend
-from xbackend._store import Entry
+from xbackend._plugins import registry
+from xbackend._storage import Entry
 from xbackend._weights.live import model_backend
-from xbackend._weights.planning import open_plan
-from xbackend._weights.plans import Plan
+from xbackend._weights.map_builder import open_map
+from xbackend._weights.weight_map import WeightMap
 
 RESERVED = "xbackend."
 
@@ -46,7 +46,7 @@ class Objects:
             )
         if model_backend(xb.unwrap(thing)) is not None:
             return "model"
-        if "train" in xb.capabilities and xb._hooks.xb_is_optimizer(candidate=thing):
+        if "train" in xb.capabilities and runtime_of(xb).hooks.xb_is_optimizer(candidate=thing):
             return "optimizer"
         setter_of(thing, path_of(name))
         return "state"
@@ -55,14 +55,14 @@ class Objects:
         """Return the objects of one kind."""
         return {name: thing for name, thing in self.things.items() if self.kinds[name] == kind}
 
-    def open_plans(self, stack: ExitStack, *, writable: bool = False) -> dict[str, Plan]:
+    def open_maps(self, stack: ExitStack, *, writable: bool = False) -> dict[str, WeightMap]:
         """Return each model's plan, valid until `stack` closes. Collective if one is sharded."""
         return {
-            name: stack.enter_context(open_plan(self._xb, model, writable=writable))
+            name: stack.enter_context(open_map(self._xb, model, writable=writable))
             for name, model in self.of_kind("model").items()
         }
 
-    def entries(self, plans: Mapping[str, Plan]) -> dict[str, Entry]:
+    def entries(self, plans: Mapping[str, WeightMap]) -> dict[str, Entry]:
         """Describe the models and the optimizers, as this rank has them."""
         entries = {name: model_entry(plan, path_of(name)) for name, plan in plans.items()}
         for name, optimizer in self.of_kind("optimizer").items():

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xbackend._backend import Backend, runtime_of
 from xbackend._base.errors import InvalidValueError, UnsupportedError
 from xbackend._checkpoints.values import attach, detach, path_of, unread
 from xbackend._formats.lazy import HeldArray, LazyArray
-from xbackend._front.backend import Backend
-from xbackend._store import Checkpoint, Entry
+from xbackend._storage import Checkpoint, Entry
 from xbackend._weights.live import fill_tensors, lazy_tensors
-from xbackend._weights.plans import Plan, Weight
+from xbackend._weights.weight_map import Weight, WeightMap
 from xbackend.hookspecs.train import OptimizerState, ParameterState
 
 
@@ -30,12 +30,14 @@ class _Optimized(NamedTuple):
 
 def _describe(xb: Backend, optimizer: Any, path: str) -> OptimizerState:
     try:
-        return xb._hooks.xb_optimizer_state(optimizer=optimizer)
+        return runtime_of(xb).hooks.xb_optimizer_state(optimizer=optimizer)
     except UnsupportedError as error:
         raise UnsupportedError(f"{path}: {error}") from None
 
 
-def _optimized(state: OptimizerState, plans: Mapping[str, Plan], path: str) -> list[_Optimized]:
+def _optimized(
+    state: OptimizerState, plans: Mapping[str, WeightMap], path: str
+) -> list[_Optimized]:
     entries = {id(entry.parameter): entry for entry in state.parameters}
     found: dict[tuple[int, ...], _Optimized] = {}
     for model, plan in plans.items():
@@ -54,7 +56,9 @@ def _optimized(state: OptimizerState, plans: Mapping[str, Plan], path: str) -> l
     return sorted(found.values(), key=lambda each: min(each.names))
 
 
-def optimizer_entry(xb: Backend, optimizer: Any, plans: Mapping[str, Plan], path: str) -> Entry:
+def optimizer_entry(
+    xb: Backend, optimizer: Any, plans: Mapping[str, WeightMap], path: str
+) -> Entry:
     """Describe an optimizer. Local, and it reads no moment."""
     state = _describe(xb, optimizer, path)
     arrays: dict[str, LazyArray] = {}
@@ -88,7 +92,7 @@ def _moments(
 
 
 def prepare_optimizer(
-    xb: Backend, optimizer: Any, plans: Mapping[str, Plan], checkpoint: Checkpoint, name: str
+    xb: Backend, optimizer: Any, plans: Mapping[str, WeightMap], checkpoint: Checkpoint, name: str
 ) -> Callable[[], None]:
     """Check the saved state against the optimizer, and return what loads it."""
     path = path_of(name)
@@ -118,7 +122,7 @@ def prepare_optimizer(
             if part is None or record is None:
                 if record and record["moments"]:
                     problems.append(f"{key} has saved state, but the optimizer does not train it")
-                if part and xb._hooks.xb_trainable(parameters=[part.parameter])[0]:
+                if part and runtime_of(xb).hooks.xb_trainable(parameters=[part.parameter])[0]:
                     problems.append(f"{key} was not in the saved optimizer")
                 continue
             stored = {moment: arrays[f"{key}/{moment}"] for moment in record["moments"]}
@@ -142,7 +146,7 @@ def prepare_optimizer(
     try:
         if problems:
             raise ValueError("; ".join(problems[:10]) + ("; and more" if problems[10:] else ""))
-        install = xb._hooks.xb_prepare_optimizer(optimizer=optimizer, state=wanted)
+        install = runtime_of(xb).hooks.xb_prepare_optimizer(optimizer=optimizer, state=wanted)
     except ValueError as error:
         raise InvalidValueError(
             f"{path} does not fit the checkpoint: {error}. Build it as it was saved, or leave it "

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+from xbackend._backend import Backend
 from xbackend._base.errors import (
     InvalidTypeError,
     InvalidValueError,
@@ -16,11 +17,10 @@ from xbackend._base.errors import (
 )
 from xbackend._checkpoints.values import Detached, attach, path_of, unread
 from xbackend._data import Loader
-from xbackend._front.backend import Backend
-from xbackend._front.discovery import catalogue
-from xbackend._front.ranks import Ranks
-from xbackend._metrics import Metrics
-from xbackend._store import Checkpoint, Entry
+from xbackend._dist.ranks import Ranks
+from xbackend._metrics import Metrics, merge_states
+from xbackend._plugins.discovery import catalogue
+from xbackend._storage import Checkpoint, Entry
 
 
 class Change(NamedTuple):
@@ -83,7 +83,7 @@ def prepare_stateful(xb: Backend, thing: Any, checkpoint: Checkpoint, name: str)
     if checkpoint.world_size == xb.world_size:
         state = attach(xb, states[xb.rank])
     elif isinstance(thing, Metrics):
-        state = thing._merge_states([attach(xb, each) for each in states] if xb.is_main else [])
+        state = merge_states([attach(xb, each) for each in states] if xb.is_main else [])
     else:
         state = attach(xb, states[0])
         if len(saved["ranks"]) > 1 and not isinstance(thing, Loader):

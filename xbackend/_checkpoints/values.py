@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
+from xbackend._backend import Backend, backend_named, runtime_of
 from xbackend._base.devices import CPU
 from xbackend._base.nests import flatten
 from xbackend._formats.checksums import crc32
-from xbackend._formats.copying import Array, bytes_of
+from xbackend._formats.copies import Array, bytes_of
 from xbackend._formats.lazy import HeldArray, LazyArray
-from xbackend._front.backend import Backend, backend_named
-from xbackend._store import decode, encode
+from xbackend._storage import decode, encode
 from xbackend._weights.live import lazy_tensors
 
 
@@ -56,14 +56,14 @@ def detach(xb: Backend, value: Any, path: str) -> Detached:
     on_cpu = []
 
     def from_tensor(tensor: Any) -> LazyArray | None:
-        owner = xb._converter.owner(tensor)
+        owner = runtime_of(xb).converter.owner(tensor)
         if owner is None:
             return None
         on_cpu.append(owner.hooks.xb_tensor_info(tensors=[tensor])[0].device == CPU)
         return lazy_tensors(backend_named(owner.name), [tensor])[0]
 
     tree, arrays = encode(value, path, from_tensor)
-    return Detached(tree, {key: array._values() for key, array in arrays.items()}, on_cpu)
+    return Detached(tree, {key: array.values() for key, array in arrays.items()}, on_cpu)
 
 
 def attach(xb: Backend, stored: dict[str, Any]) -> Any:
@@ -71,6 +71,6 @@ def attach(xb: Backend, stored: dict[str, Any]) -> Any:
     flat = flatten(stored["value"], lambda node: isinstance(node, LazyArray), "state")
     tensors = []
     for array, on_cpu in zip(flat.leaves, stored["on_cpu"], strict=True):
-        tensor = xb._converter.to_tensor(array.read(), copy=False)
+        tensor = runtime_of(xb).converter.to_tensor(array.read(), copy=False)
         tensors.append(tensor if on_cpu else xb.move(tensor))
     return flat.rebuild(tensors)

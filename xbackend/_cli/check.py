@@ -10,10 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+from xbackend._backend import runtime_of
+from xbackend._backend.selection import get
 from xbackend._base.errors import UnavailableError, UnsupportedError
-from xbackend._front.discovery import catalogue
-from xbackend._front.plugins import GROUPS
-from xbackend._front.selection import get
+from xbackend._plugins.discovery import catalogue
+from xbackend._plugins.manager import GROUPS
 
 _SUITE = """\
 from xbackend.testing import contract_suite
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     environment = dict(os.environ)
     xb = get()
     for group in args.group or ():
-        xb._require(group)
+        runtime_of(xb).require(group)
     harness = catalogue().descriptors[xb.name].harness
     if harness is None:
         raise UnsupportedError(

@@ -21,15 +21,15 @@ from xbackend._base.errors import (
     UnavailableError,
     describe_error,
 )
-from xbackend._formats.opening import as_path
-from xbackend._formats.writing import write_atomically
+from xbackend._formats.atomic_files import write_atomically
+from xbackend._formats.detection import as_path
 from xbackend._weights.live import backend_of, model_backend
-from xbackend._weights.loading import refuse_contradiction
-from xbackend._weights.matching import match
-from xbackend._weights.planning import open_plan
-from xbackend._weights.plans import LAYOUTS
-from xbackend._weights.saving import encode, layout_for
+from xbackend._weights.load import refuse_contradiction
+from xbackend._weights.map_builder import open_map
+from xbackend._weights.matches import match
+from xbackend._weights.save import encode, layout_for
 from xbackend._weights.sources import from_path
+from xbackend._weights.weight_map import LAYOUTS
 
 PROGRESS_FROM_BYTES = 32 << 20
 
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     refuse_contradiction(source, args.layout)
     model = _build(args.model)
     # The model only lends its plan. Values go from file to file, and so keep their dtypes.
-    with open_plan(backend_of(model), model) as plan:
+    with open_map(backend_of(model), model) as plan:
         rename = dict(args.rename) if args.rename else None
         found = match(plan, source, layout=args.layout, rename=rename, strict=args.strict)
         if not found.values:

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import xbackend
+from xbackend._backend import runtime_of
 from xbackend._base.errors import XBackendError, describe_error
-from xbackend._front.discovery import EXTENSIONS, catalogue, entry_points
+from xbackend._plugins.discovery import EXTENSIONS, catalogue, entry_points
 
 _PROBE_SECONDS = 180
 
@@ -99,7 +100,7 @@ def _answer(name: str, path: str) -> None:
             "reason": xb.reason,
             "capabilities": sorted(xb.capabilities),
             "devices": xb.devices(),
-            "plugins": xb._loaded.extensions,
+            "plugins": runtime_of(xb).loaded.extensions,
         }
     except Exception as error:
         ours = isinstance(error, XBackendError)

@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterator, Mapping
 
 from xbackend._formats.contents import choose, tensor_groups
+from xbackend._formats.detection import as_path, open_file
 from xbackend._formats.lazy import LazyArray
-from xbackend._formats.opening import as_path, open_file
-from xbackend._store import is_checkpoint, summary
+from xbackend._storage import is_checkpoint, summary
+from xbackend._trace.recorder import Trace, is_trace
 from xbackend._weights.sources import from_path
-from xbackend._weights.tracing import Trace, is_trace
 
 _MAX_VALUE = 100
 

@@ -14,7 +14,7 @@ from xbackend._base.errors import XBackendError
 _COMMANDS = {
     "doctor": "doctor",
     "check": "check",
-    "run": "launch",
+    "run": "run_command",
     "inspect": "inspect_file",
     "convert": "convert",
 }

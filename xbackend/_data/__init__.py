@@ -2,7 +2,7 @@
 
 from xbackend._data.datasets import as_dataset
 from xbackend._data.loader import Loader
-from xbackend._data.repeating import repeat
-from xbackend._data.sharding import shard
+from xbackend._data.repetition import repeat
+from xbackend._data.shards import shard
 
 __all__ = ["Loader", "as_dataset", "repeat", "shard"]

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from xbackend._data.sharding import require_iterable
-from xbackend._front.backend import Backend
+from xbackend._backend import Backend, runtime_of
+from xbackend._data.shards import require_iterable
 
 
 def is_indexed(source: object) -> bool:
@@ -51,8 +51,8 @@ def as_dataset(xb: Backend, source: Any) -> Any:
 
     A stream is not split by this: pass it through `shard` first.
     """
-    xb._require("data")
+    runtime_of(xb).require("data")
     require_iterable("source", source)
     indexed = is_indexed(source)
-    native = xb._hooks.xb_dataset_type(iterable=not indexed)
+    native = runtime_of(xb).hooks.xb_dataset_type(iterable=not indexed)
     return source if isinstance(source, native) else _adapter_type(native, indexed)(xb, source)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from xbackend._backend import Backend, runtime_of
 from xbackend._base.seeds import generator_seeds
-from xbackend._front.backend import Backend
 
 _LEGACY: Any = np.random.mtrand
 
@@ -31,7 +31,7 @@ class Generators:
     """Python's, numpy's and the framework's CPU generator."""
 
     def __init__(self, xb: Backend) -> None:
-        self._host = xb._hooks.xb_host_generator()
+        self._host = runtime_of(xb).hooks.xb_host_generator()
         self._scratch = np.random.MT19937(0)
 
     def seed(self, key: bytes, counter: int = 0) -> None:

@@ -8,27 +8,27 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from xbackend._backend import Backend, runtime_of
 from xbackend._base.arguments import one_of, whole_number
 from xbackend._base.errors import ExecutionError, InvalidTypeError, InvalidValueError
 from xbackend._base.seeds import check_seed, digest
 from xbackend._data import order
-from xbackend._data.agreeing import claim_order, expect_own_streams, expect_same_stream
 from xbackend._data.cursor import Cursor
 from xbackend._data.datasets import is_indexed
 from xbackend._data.generators import Generators
 from xbackend._data.readers import (
+    Feed,
     IndexedReader,
     Read,
     Reader,
     ShardedReader,
-    Source,
     SplittingReader,
 )
-from xbackend._data.sampling import SampledEpoch
-from xbackend._data.sharding import Shard, refuse_iterator_in_workers, require_iterable, tell_epoch
+from xbackend._data.samplers import SampledEpoch
+from xbackend._data.shards import Shard, refuse_iterator_in_workers, require_iterable, tell_epoch
+from xbackend._data.share_checks import claim_order, expect_own_streams, expect_same_stream
 from xbackend._data.streams import in_lockstep, until_all_end
 from xbackend._data.workers import read_here, read_in_workers
-from xbackend._front.backend import Backend
 
 
 class Loader:
@@ -77,7 +77,7 @@ class Loader:
             raise InvalidTypeError(
                 "Loader takes the backend first: Loader(xbackend.get(), dataset)."
             )
-        xb._require("data")
+        runtime_of(xb).require("data")
         require_iterable("dataset", dataset)
         self._xb = xb
         self._indexed = is_indexed(dataset)
@@ -89,7 +89,7 @@ class Loader:
         self._cursor = Cursor(None if seed is None else check_seed(seed))
         self._shuffle, self._seed_samples = bool(shuffle), bool(seed_samples)
         self._collate, self._sampler = collate, batch_sampler
-        self._device = None if device is None else xb._placement.target(device)
+        self._device = None if device is None else runtime_of(xb).placement.target(device)
         sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size}
         given = {name: size for name, size in sizes.items() if size is not None}
         if len(given) + (batch_sampler is not None) != 1:
@@ -203,11 +203,11 @@ class Loader:
 
     def _seed(self, cursor: Cursor) -> int:
         if cursor.seed is None:
-            cursor.seed = self._xb._seed or 0
+            cursor.seed = runtime_of(self._xb).seed or 0
         return cursor.seed
 
     def _split(self) -> order.Split:
-        rank, world_size = self._xb._identity.rank_and_size()
+        rank, world_size = runtime_of(self._xb).identity.rank_and_size()
         if self._is_global and self._size % world_size:
             lower = self._size - self._size % world_size
             raise InvalidValueError(
@@ -238,7 +238,7 @@ class Loader:
     def _pass(self, cursor: Cursor) -> Iterator[Any]:
         xb, epoch = self._xb, cursor.epoch
         fresh = self._collate is None or self._num_workers  # or the dataset may hold its arrays
-        converter = xb._converter
+        converter = runtime_of(xb).converter
         convert = converter.adopt_batch if fresh else partial(converter.to_tensor, numbers=False)
         with closing(self._reads(cursor)) as reads:
             for read in reads:
@@ -256,7 +256,7 @@ class Loader:
         key = digest("samples", self._seed(cursor), cursor.epoch)
         with Generators(self._xb).borrowed(key):
             tell_epoch(self._dataset, cursor.epoch)
-        reader, tasks = self._work(Source(self._xb, self._dataset, self._collate, key), cursor)
+        reader, tasks = self._work(Feed(self._xb, self._dataset, self._collate, key), cursor)
         reads = read_in_workers(reader, tasks, workers) if workers else read_here(reader, tasks)
         with closing(reads):
             if self._sharded:
@@ -277,7 +277,7 @@ class Loader:
             words.append(f"shuffled by seed {cursor.seed} in epoch {cursor.epoch}")
         return " ".join(words)
 
-    def _work(self, source: Source, cursor: Cursor) -> tuple[Reader, Iterator[Any]]:
+    def _work(self, source: Feed, cursor: Cursor) -> tuple[Reader, Iterator[Any]]:
         """Return who reads this pass, and its tasks."""
         split, start = self._split(), cursor.start
         if not self._indexed:

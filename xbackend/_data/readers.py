@@ -7,16 +7,16 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from xbackend._backend import Backend, runtime_of
 from xbackend._base.errors import InvalidValueError, XBackendError
 from xbackend._base.nests import flatten
 from xbackend._base.seeds import digest
-from xbackend._data.collating import collate
+from xbackend._data.collation import collate
 from xbackend._data.failures import located
 from xbackend._data.generators import Generators
 from xbackend._data.order import Split, Step
-from xbackend._data.sharding import loader_is_splitting
-from xbackend._front.backend import Backend
-from xbackend._front.conversion import is_numeric_array
+from xbackend._data.shards import loader_is_splitting
+from xbackend._runtime.conversion import is_numeric_array
 
 
 class Read(NamedTuple):
@@ -27,7 +27,7 @@ class Read(NamedTuple):
     beginning: int | None = None
 
 
-class Source(NamedTuple):
+class Feed(NamedTuple):
     """What a pass reads. `key` stands for the seed and the epoch."""
 
     xb: Backend
@@ -41,7 +41,7 @@ class Reader:
 
     generators: Generators
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Feed) -> None:
         self.source = source
 
     def start(self, worker: int) -> None:
@@ -55,7 +55,7 @@ class Reader:
     def _collated(self, samples: list[Any], which: object) -> Any:
         xb, _, custom, _ = self.source
         try:
-            return collate(xb._converter, samples) if custom is None else custom(samples)
+            return collate(runtime_of(xb).converter, samples) if custom is None else custom(samples)
         except Exception as error:
             raise located(error, f"Collating samples {which}") from error
 
@@ -63,7 +63,7 @@ class Reader:
 class IndexedReader(Reader):
     """Reads the samples that each `Step` names."""
 
-    def __init__(self, source: Source, seed_samples: bool) -> None:
+    def __init__(self, source: Feed, seed_samples: bool) -> None:
         super().__init__(source)
         self._seed_samples = seed_samples
 
@@ -136,7 +136,7 @@ def _checksum(xb: Backend, item: Any) -> int | None:
 class SplittingReader(Reader):
     """Goes through a whole stream and keeps this rank's share of global batch number `task`."""
 
-    def __init__(self, source: Source, split: Split, start: int) -> None:
+    def __init__(self, source: Feed, split: Split, start: int) -> None:
         super().__init__(source)
         self._split = split
         self._start = start
@@ -172,7 +172,7 @@ class SplittingReader(Reader):
 class ShardedReader(Reader):
     """Takes the next batch from a stream that has split itself."""
 
-    def __init__(self, source: Source, split: Split) -> None:
+    def __init__(self, source: Feed, split: Split) -> None:
         super().__init__(source)
         self._split = split
 

@@ -6,10 +6,11 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from xbackend._backend import Backend, runtime_of
 from xbackend._data import order
 from xbackend._data.readers import Read
 from xbackend._data.workers import Reads
-from xbackend._front.backend import Backend
+from xbackend._dist.ranks import Ranks
 
 
 def until_all_end(reads: Reads, readers: int) -> Iterator[Read]:
@@ -32,12 +33,13 @@ def in_lockstep(
         into.extend(itertools.islice(reads, 1))
         return bool(into)
 
+    ranks = Ranks(runtime_of(xb), "a Loader's step")
     together = split.world_size > 1 and split.tail != "exact"
     for _ in itertools.islice(reads, start // split.size):
         pass
     for end in itertools.count(start + split.size, split.size):
         fetched: list[Read] = []
         step = functools.partial(fetch, fetched)
-        if not all(xb.dist._exchange("a Loader's step", step) if together else [step()]):
+        if not all(ranks.gather(step) if together else [step()]):
             return
         yield Read(fetched[0].batch, end)

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xbackend._backend import runtime_of
 from xbackend._base.errors import ExecutionError, XBackendError, describe_error
 from xbackend._data.failures import Failure, located, require_picklable
 from xbackend._data.generators import Generators
@@ -45,7 +46,9 @@ def read_in_workers(reader: Reader, tasks: Iterator[Any], num_workers: int) -> R
     try:
         job = _Job(reader)
         with Generators(xb).borrowed(key), _sigterm_held(), _collector_paused():
-            pool = xb._hooks.xb_start_workers(job=job, tasks=tasks, num_workers=num_workers)
+            pool = runtime_of(xb).hooks.xb_start_workers(
+                job=job, tasks=tasks, num_workers=num_workers
+            )
     except (pickle.PicklingError, AttributeError, TypeError):
         require_picklable("dataset", dataset)
         require_picklable("collate", collate)
@@ -136,7 +139,7 @@ class _Job:
 
     def _arrays(self, batch: Any) -> Any:
         xb, _, custom, _ = self._reader.source
-        return batch if custom is None else xb._converter.to_numpy(batch, copy=False)
+        return batch if custom is None else runtime_of(xb).converter.to_numpy(batch, copy=False)
 
 
 def _pack(result: object) -> list[NDArray[Any]]:

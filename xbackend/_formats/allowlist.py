@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from xbackend._base.dtypes import dtype_named, is_extended
 from xbackend._formats import dtypes
 from xbackend._formats.blobs import CHUNK_BYTES, Blob, HeldBytes, MalformedError
 from xbackend._formats.lazy import StoredArray, checked_sizes
-from xbackend._formats.unpickling import Allowed, Ignored, LongText, Unfinished, safe_key
-from xbackend._front.dtypes import dtype_named, is_extended
+from xbackend._formats.unpickler import Allowed, Ignored, LongText, Unfinished, safe_key
 
 _NUMERIC_CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from xbackend._front.dtypes import is_extended
+from xbackend._base.dtypes import is_extended
 
 _SAFETENSORS_CODES = {
     "bool": "BOOL",

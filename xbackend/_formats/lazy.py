@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xbackend._formats.blobs import Blob, MalformedError
-from xbackend._formats.copying import MAX_THREADS, Array, bytes_of, copy_into, in_threads
+from xbackend._formats.copies import MAX_THREADS, Array, bytes_of, copy_into, in_threads
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -62,14 +62,14 @@ class LazyArray(ABC):
 
     def reinterpreted(self, dtype: np.dtype[Any]) -> LazyArray:
         """Take the same bits for another type of the same width."""
-        return HeldArray(lambda: self._values().view(dtype), self.shape, dtype, self.verify)
+        return HeldArray(lambda: self.values().view(dtype), self.shape, dtype, self.verify)
 
-    def _values(self) -> Array:
+    def values(self) -> Array:
         return self.read()
 
     def _derive(self, change: Callable[[Array], Array], shape: Shape) -> LazyArray:
         dtype = self.dtype.newbyteorder("=")
-        return HeldArray(lambda: change(self._values()), shape, dtype, self.verify)
+        return HeldArray(lambda: change(self.values()), shape, dtype, self.verify)
 
     def __len__(self) -> int:
         return self.shape[0] if self.shape else 1
@@ -111,7 +111,7 @@ class HeldArray(LazyArray):
         if self._verify is not None:
             self._verify()
 
-    def _values(self) -> Array:
+    def values(self) -> Array:
         return self._fetch()
 
     def read_into(self, out: Array) -> None:
@@ -235,29 +235,29 @@ class StoredArray(LazyArray):
     def read_into(self, out: Array) -> None:
         read_all([(self, out)])
 
-    def _pieces_in_file_order(self, out: Array) -> Iterator[tuple[StoredArray, Array]]:
+    def pieces_in_file_order(self, out: Array) -> Iterator[tuple[StoredArray, Array]]:
         if self.nbytes:
             order = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
             in_file_order = self._view(
                 tuple(self.shape[axis] for axis in order),
                 tuple(self.strides[axis] for axis in order),
             )
-            yield from in_file_order._pieces(out.transpose(order))
+            yield from in_file_order.pieces(out.transpose(order))
 
-    def _pieces(self, out: Array) -> Iterator[tuple[StoredArray, Array]]:
+    def pieces(self, out: Array) -> Iterator[tuple[StoredArray, Array]]:
         """Cut the view, and `out` alike, until each piece lies within one block of the file."""
         if self._extent() <= BLOCK_BYTES:
             yield self, out
         elif len(self) == 1:
-            yield from self._view(self.shape[1:], self.strides[1:])._pieces(out[0, ...])
+            yield from self._view(self.shape[1:], self.strides[1:]).pieces(out[0, ...])
         else:
             step = max(1, BLOCK_BYTES // (self.strides[0] * self.dtype.itemsize))
             step = min(step, (len(self) + 1) // 2)
             for start in range(0, len(self), step):
                 stop = min(start + step, len(self))
-                yield from self.rows(start, stop)._pieces(out[start:stop])
+                yield from self.rows(start, stop).pieces(out[start:stop])
 
-    def _read_piece(self, out: Array) -> None:
+    def read_piece(self, out: Array) -> None:
         width = self.dtype.itemsize
         if self._is_dense() and out.flags.c_contiguous and out.dtype == self.dtype:
             self.blob.read_into(bytes_of(out), self.offset * width)
@@ -293,12 +293,12 @@ def read_all(pairs: Iterable[tuple[LazyArray, Array]]) -> None:
         if not isinstance(array, StoredArray):
             array.read_into(out)
         elif array.blob.is_sequential:
-            for piece, part in array._pieces_in_file_order(out):
-                piece._read_piece(part)
+            for piece, part in array.pieces_in_file_order(out):
+                piece.read_piece(part)
         else:
-            shared += array._pieces_in_file_order(out)
+            shared += array.pieces_in_file_order(out)
     limit = _threads_for(piece for piece, _ in shared)
-    in_threads(lambda pair: pair[0]._read_piece(pair[1]), shared, limit)
+    in_threads(lambda pair: pair[0].read_piece(pair[1]), shared, limit)
 
 
 def verify_all(arrays: Sequence[LazyArray]) -> None:

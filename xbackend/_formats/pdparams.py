@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from xbackend._base.dtypes import dtype_named
 from xbackend._base.errors import InvalidValueError
 from xbackend._formats import dtypes
 from xbackend._formats.allowlist import PLAIN_DATA, ignore, table
 from xbackend._formats.blobs import MalformedError, OpenFile
 from xbackend._formats.contents import Contents, containers
-from xbackend._formats.copying import bytes_of
+from xbackend._formats.copies import bytes_of
 from xbackend._formats.lazy import JoinedArray, LazyArray, StoredArray, checked_sizes
-from xbackend._formats.unpickling import Allowed, PickleReader, refusal
-from xbackend._front.dtypes import dtype_named
+from xbackend._formats.unpickler import Allowed, PickleReader, refusal
 
 _NAMES = "StructuredToParameterName@@"
 _SPLITS = "UnpackBigParamInfor@@"

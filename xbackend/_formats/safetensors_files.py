@@ -11,13 +11,13 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from xbackend._base.dtypes import dtype_named
 from xbackend._base.errors import InvalidValueError
 from xbackend._formats import dtypes
 from xbackend._formats.blobs import MalformedError, OpenFile, RefusedError, Span
 from xbackend._formats.contents import Contents
-from xbackend._formats.copying import bytes_of
+from xbackend._formats.copies import bytes_of
 from xbackend._formats.lazy import LazyArray, StoredArray
-from xbackend._front.dtypes import dtype_named
 
 VERSION_KEY = "xbackend.weights"
 VERSION = 1

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from xbackend._base.dtypes import dtype_named
 from xbackend._formats import dtypes
 from xbackend._formats.allowlist import PLAIN_DATA, ignore, table
 from xbackend._formats.blobs import (
@@ -24,8 +25,7 @@ from xbackend._formats.blobs import (
 )
 from xbackend._formats.contents import Contents
 from xbackend._formats.lazy import HeldArray, LazyArray, StoredArray
-from xbackend._formats.unpickling import Allowed, PickleReader, call
-from xbackend._front.dtypes import dtype_named
+from xbackend._formats.unpickler import Allowed, PickleReader, call
 
 LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 

@@ -1,6 +1,6 @@
 """A run's folder, logs, metrics and signals."""
 
-from xbackend._run.encoding import to_json
 from xbackend._run.run import Run
+from xbackend._run.strict_json import to_json
 
 __all__ = ["Run", "to_json"]

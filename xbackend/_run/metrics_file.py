@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from xbackend._run.encoding import dumps
+from xbackend._run.strict_json import dumps
 
 NAME = "metrics.jsonl"
 DROPPED = "metrics.dropped.txt"

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import xbackend
+from xbackend._backend import runtime_of
 from xbackend._base.errors import InvalidValueError
-from xbackend._base.launchers import topology
-from xbackend._formats.writing import write_atomically
+from xbackend._cluster.launchers import topology
+from xbackend._formats.atomic_files import write_atomically
 from xbackend._run.directory import job_id
 
 if TYPE_CHECKING:
-    from xbackend._front.backend import Backend
+    from xbackend._backend import Backend
 
 NAME = "run.json"
 FORMAT = "xbackend-run"
@@ -59,7 +60,7 @@ class Record:
                 "framework": xb.version,
             },
             "topology": place,
-            "seed": xb._seed,
+            "seed": runtime_of(xb).seed,
             "code": code,
             "ended": None,
             "outcome": None,
@@ -72,7 +73,7 @@ class Record:
         start = self._starts[-1]
         start.update(ended=_now(), outcome=outcome)
         if start["seed"] is None:  # It may have been set inside the block.
-            start["seed"] = self._xb._seed
+            start["seed"] = runtime_of(self._xb).seed
         with suppress(
             OSError
         ):  # A full disk must not hide the run's own error, or fail a good run.

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
 
+from xbackend._backend import Backend, runtime_of
 from xbackend._base.arguments import whole_number
 from xbackend._base.errors import (
     ExecutionError,
@@ -22,15 +23,14 @@ from xbackend._base.errors import (
     StorageError,
     XBackendError,
 )
-from xbackend._front.backend import Backend
-from xbackend._front.ranks import Ranks
+from xbackend._dist.ranks import Ranks
 from xbackend._run.directory import check_template, create_directory
-from xbackend._run.encoding import plain
 from xbackend._run.metrics_file import MONITOR_PREFIX, MetricsFile
 from xbackend._run.record import Record
 from xbackend._run.signals import stacks_on_sigusr1, stop_on_sigterm
 from xbackend._run.snapshot import copy_source
 from xbackend._run.streams import LogFile, copied_streams, uncopied
+from xbackend._run.strict_json import plain
 from xbackend._run.tensorboard import TensorBoard, writer_class
 from xbackend.monitor import Monitor
 
@@ -94,7 +94,7 @@ class Run:
         self._sinks: list[MetricsFile | TensorBoard] = []
         self._monitor: Monitor | None = None
         self._monitor_due = 0.0
-        self._ranks = Ranks(self._xb, "Run.should_stop")
+        self._ranks = Ranks(runtime_of(self._xb), "Run.should_stop")
         with ExitStack() as stack:
             main = self._xb.is_main
             self._dir = self._together(lambda: self._prepare(stack) if main else None)[0]
@@ -153,7 +153,7 @@ class Run:
                     sink.append(step, row)
             except OSError as error:
                 raise StorageError(f"Cannot log step {step} in {self.dir}: {error}.") from error
-            self._xb._hooks.xb_log(directory=self.dir, step=step, values=row)
+            runtime_of(self._xb).hooks.xb_log(directory=self.dir, step=step, values=row)
 
     def progress(self, iterable: Iterable[_Value], **options: Any) -> Any:
         """Wrap `iterable` in a tqdm bar that shows only on rank 0, and only on a terminal. Local.
@@ -204,7 +204,7 @@ class Run:
         self._sinks.append(stack.enter_context(closing(MetricsFile(directory))))
         if self._wants_tensorboard:
             self._sinks.append(stack.enter_context(closing(TensorBoard(directory))))
-        stack.callback(self._xb._hooks.xb_log_end, directory=directory)
+        stack.callback(runtime_of(self._xb).hooks.xb_log_end, directory=directory)
         self._monitor = None if monitor is None else stack.enter_context(monitor)
         return directory
 
@@ -231,7 +231,7 @@ class Run:
                     raise
                 raise StorageError(f"Cannot open the run {self._template!r}: {error}.") from error
 
-        return Ranks(self._xb, "Run").gather(worded)
+        return Ranks(runtime_of(self._xb), "Run").gather(worded)
 
 
 def _outside(name: str) -> ExecutionError:

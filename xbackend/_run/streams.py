@@ -46,11 +46,11 @@ class _Tee:
     """A stream that also writes to a log. All else, isatty and fileno too, is the stream's own."""
 
     def __init__(self, stream: Any, log: LogFile) -> None:
-        self._stream = stream
+        self.inner = stream
         self._log = log
 
     def write(self, data: Any) -> Any:
-        written = self._stream.write(data)
+        written = self.inner.write(data)
         self._log.write(data)
         return written
 
@@ -60,10 +60,10 @@ class _Tee:
 
     @property
     def buffer(self) -> _Tee:
-        return _Tee(self._stream.buffer, self._log)
+        return _Tee(self.inner.buffer, self._log)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_stream"), name)
+        return getattr(object.__getattribute__(self, "inner"), name)
 
 
 @contextmanager
@@ -85,7 +85,7 @@ def copied_streams(log: LogFile) -> Iterator[None]:
 def uncopied(stream: Any) -> Any:
     """The stream beneath any copying, for output that does not belong in a log."""
     while isinstance(stream, _Tee):
-        stream = stream._stream
+        stream = stream.inner
     return stream
 
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from xbackend._base.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from xbackend._backend import Backend, backend_named, runtime_of
+from xbackend._base.dtypes import dtype_named
+from xbackend._base.errors import InvalidTypeError, UnsupportedError
 from xbackend._formats import dtypes
-from xbackend._formats.copying import Array
+from xbackend._formats.copies import Array
 from xbackend._formats.lazy import HeldArray, LazyArray, read_all
-from xbackend._front import registry
-from xbackend._front.backend import Backend, backend_named
-from xbackend._front.dtypes import dtype_named
+from xbackend._model.tree import Node, layer_tree
+from xbackend._plugins import registry
 from xbackend.hookspecs.state import LayerParts
 
 
@@ -24,10 +24,10 @@ def model_backend(model: object) -> Backend | None:
     if name is None:
         return None
     xb = backend_named(name)
-    if isinstance(model, xb._loaded.tensor_types):
+    if isinstance(model, runtime_of(xb).tensor_types):
         return None
-    xb._require("state")
-    return xb if isinstance(model, xb._loaded.model_types) else None
+    runtime_of(xb).require("state")
+    return xb if isinstance(model, runtime_of(xb).model_types) else None
 
 
 def backend_of(model: object) -> Backend:
@@ -41,41 +41,21 @@ def backend_of(model: object) -> Backend:
     return xb
 
 
-@dataclass(eq=False)
-class Node:
-    """A layer at one place in a model, with the wrappers around it and its children removed."""
-
-    layer: Any
-    parts: LayerParts
-    children: dict[str, Node]
-
-    def locate(self, path: str) -> tuple[Node, str] | None:
-        """Return the layer that holds the tensor at a dotted path, and its name there."""
-        if path in self.parts.tensors:
-            return self, path
-        head, _, rest = path.partition(".")
-        return self.children[head].locate(rest) if head in self.children else None
-
-    def walk(self) -> Iterator[Node]:
-        yield self
-        for child in self.children.values():
-            yield from child.walk()
+Layer = Node[LayerParts]
 
 
-def layer_tree(xb: Backend, model: Any, path: str = "model", above: tuple[int, ...] = ()) -> Node:
+def layers_of(xb: Backend, model: Any) -> Layer:
     """Describe `model` and everything in it."""
-    layer = xb.unwrap(model)
-    if id(layer) in above:
-        raise InvalidValueError(f"{path} is a layer that contains itself. Break the cycle.")
-    try:
-        parts = xb._hooks.xb_layer_parts(layer=layer)
-    except UnsupportedError as error:
-        raise UnsupportedError(f"{path}: {error}") from None
-    children = {
-        name: layer_tree(xb, child, f"{path}.{name}", (*above, id(layer)))
-        for name, child in parts.children.items()
-    }
-    return Node(layer, parts, children)
+    runtime = runtime_of(xb)
+    return layer_tree(runtime, model, runtime.hooks.xb_layer_parts)
+
+
+def locate(node: Layer, path: str) -> tuple[Layer, str] | None:
+    """Return the layer that holds the tensor at a dotted path, and its name there."""
+    if path in node.parts.tensors:
+        return node, path
+    head, _, rest = path.partition(".")
+    return locate(node.children[head], rest) if head in node.children else None
 
 
 def lazy_tensors(xb: Backend, tensors: list[Any]) -> list[LazyArray]:
@@ -86,7 +66,7 @@ def lazy_tensors(xb: Backend, tensors: list[Any]) -> list[LazyArray]:
             raise UnsupportedError(f"A tensor is {dtype}, which numpy cannot hold. Cast it first.")
         return HeldArray(lambda: _values(xb, tensor), shape, dtype_named(dtype))
 
-    infos = xb._hooks.xb_tensor_info(tensors=tensors)
+    infos = runtime_of(xb).hooks.xb_tensor_info(tensors=tensors)
     return [lazy(t, info.shape, info.dtype) for t, info in zip(tensors, infos, strict=True)]
 
 
@@ -96,7 +76,7 @@ def memory_of(xb: Backend, tensor: Any, *, writable: bool = False) -> Array | No
     The frameworks' own ways will not do: Paddle's `numpy()` copies, torch's pins the storage so
     that FSDP can no longer free it, and DLPack cannot hand numpy bfloat16 or fp8.
     """
-    address = xb._hooks.xb_tensor_address(tensor=tensor, writable=writable)
+    address = runtime_of(xb).hooks.xb_tensor_address(tensor=tensor, writable=writable)
     if not address:
         return None
     (lazy,) = lazy_tensors(xb, [tensor])
@@ -126,8 +106,8 @@ def _values(xb: Backend, tensor: Any) -> Array:
     memory = memory_of(xb, tensor)
     if memory is not None:
         return memory
-    whole = xb._hooks.xb_whole_tensor(tensor=tensor)
-    return xb._hooks.xb_to_numpy(tensors=[tensor if whole is None else whole])[0]
+    whole = runtime_of(xb).hooks.xb_whole_tensor(tensor=tensor)
+    return runtime_of(xb).hooks.xb_to_numpy(tensors=[tensor if whole is None else whole])[0]
 
 
 def fill_tensors(xb: Backend, pairs: Iterable[tuple[Any, LazyArray]]) -> None:
@@ -143,6 +123,8 @@ def fill_tensors(xb: Backend, pairs: Iterable[tuple[Any, LazyArray]]) -> None:
                 continue
             staged = np.empty(target.shape, target.dtype)
             values.read_into(staged)
-            xb._hooks.xb_assign(tensor=tensor, value=xb._hooks.xb_from_numpy(arrays=[staged])[0])
+            runtime_of(xb).hooks.xb_assign(
+                tensor=tensor, value=runtime_of(xb).hooks.xb_from_numpy(arrays=[staged])[0]
+            )
 
     read_all(in_place())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field
 
-from xbackend._weights.live import Node
+from xbackend._weights.live import Layer, locate
 from xbackend.hookspecs.state import WeightRule
 
 
@@ -29,7 +29,7 @@ class LayerRules:
     zeros: dict[str, str] = field(default_factory=dict)
 
 
-def rules_for(node: Node) -> LayerRules:
+def rules_for(node: Layer) -> LayerRules:
     """Return the rules for a layer's kind. Those for weights that it lacks do no harm."""
     match node.parts.kind:
         case "linear":
@@ -69,11 +69,13 @@ def _attention(*, packed: bool) -> LayerRules:
     return LayerRules(rules, either_name=True)
 
 
-def _stacked_rnn(node: Node) -> LayerRules:
+def _stacked_rnn(node: Layer) -> LayerRules:
     own = node.parts.tensors
     two_way = "weight_ih_l0_reverse" in own
     directions = {"": "cell_fw", "_reverse": "cell_bw"} if two_way else {"": "cell"}
-    projected = any(map(node.locate, ("weight_hr_l0", f"0.{directions['']}.weight_ho")))
+    projected = any(
+        locate(node, name) for name in ("weight_hr_l0", f"0.{directions['']}.weight_ho")
+    )
     parts = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
     rules = LayerRules(either_name=True)
     exposed, in_cells = [], []

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from xbackend._backend import Backend, backend_named, runtime_of
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._formats import dtypes, safetensors_files
 from xbackend._formats.contents import Contents, choose
-from xbackend._formats.copying import Array
+from xbackend._formats.copies import Array
+from xbackend._formats.detection import as_path, open_file, open_shards
 from xbackend._formats.lazy import HeldArray, LazyArray
-from xbackend._formats.opening import as_path, open_file, open_shards
-from xbackend._front import registry
-from xbackend._front.backend import Backend, backend_named
-from xbackend._store import is_checkpoint, model_files
+from xbackend._plugins import registry
+from xbackend._storage import is_checkpoint, model_files
 from xbackend._weights.live import lazy_tensors, model_backend
-from xbackend._weights.planning import open_plan
+from xbackend._weights.map_builder import open_map
 
 
 @dataclass
@@ -46,24 +46,24 @@ class StoredWeights(Mapping[str, Array]):
     """The tensors of a file. Each look-up reads one from the disk, into a new array."""
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self.source = source
 
     def __getitem__(self, name: str) -> Array:
-        array = self._source.arrays[name]
+        array = self.source.arrays[name]
         array.verify()
         return array.read()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._source.arrays
+        return name in self.source.arrays
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._source.arrays)
+        return iter(self.source.arrays)
 
     def __len__(self) -> int:
-        return len(self._source.arrays)
+        return len(self.source.arrays)
 
     def __repr__(self) -> str:
-        return f"<{len(self)} tensors in {self._source.label}>"
+        return f"<{len(self)} tensors in {self.source.label}>"
 
 
 def read_weights(path: str | os.PathLike[str], *, key: str | None = None) -> Mapping[str, Array]:
@@ -89,7 +89,7 @@ def open_source(source: object, key: str | None) -> Source:
     if isinstance(source, str | os.PathLike):
         return from_path(as_path(source), key)
     if isinstance(source, StoredWeights):
-        stored = source._source
+        stored = source.source
         arrays = choose(stored.arrays, key, stored.label)
         return Source(stored.label, arrays, stored.layout, stored.is_certain)
     if (xb := model_backend(source)) is not None:
@@ -116,7 +116,7 @@ def from_contents(contents: Contents, key: str | None, label: str) -> Source:
 
 def _from_model(xb: Backend, model: object, key: str | None) -> Source:
     label = f"the {xb.name} model {type(xb.unwrap(model)).__name__}"
-    with open_plan(xb, model) as plan:
+    with open_map(xb, model) as plan:
         arrays = {n: v for n, v in plan.values().items() if not plan.weights[n].is_placeholder}
         if plan.is_sharded:
             arrays = {name: HeldArray.of(array.read()) for name, array in arrays.items()}
@@ -148,15 +148,15 @@ def _from_mapping(mapping: Mapping[Any, Any], key: str | None) -> Source:
             layouts.add(None)
             continue
         xb = backend_named(owner.name)
-        xb._require("state")
-        if xb._hooks.xb_tensor_info(tensors=[value])[0].device == "meta":
+        runtime_of(xb).require("state")
+        if runtime_of(xb).hooks.xb_tensor_info(tensors=[value])[0].device == "meta":
             raise InvalidValueError(f"{name!r} is on the meta device, and so has no values.")
         (source.arrays[name],) = lazy_tensors(xb, [value])
         source.addresses[name] = _address(xb, value)
-        layouts.add(xb._hooks.xb_weight_layout())
+        layouts.add(runtime_of(xb).hooks.xb_weight_layout())
     source.layout = layouts.pop() if len(layouts) == 1 else None
     return source
 
 
 def _address(xb: Backend, tensor: Any) -> int | None:
-    return xb._hooks.xb_tensor_address(tensor=tensor, writable=False)
+    return runtime_of(xb).hooks.xb_tensor_address(tensor=tensor, writable=False)

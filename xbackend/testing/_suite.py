@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import importlib
 
-from xbackend._front.plugins import GROUPS
-from xbackend._front.selection import get
+from xbackend._backend.selection import get
+from xbackend._plugins.manager import GROUPS
 from xbackend.testing._harness import Harness
 
 

@@ -18,7 +18,7 @@ import pytest
 
 import xbackend
 from xbackend.testing._harness import Harness
-from xbackend.testing._launching import rank_environments, run_together
+from xbackend.testing._local_jobs import rank_environments, run_together
 
 _Class = TypeVar("_Class", bound="Contract")
 _Value = TypeVar("_Value")

@@ -17,11 +17,12 @@ import pytest
 
 import xbackend
 from xbackend import Checkpoints
-from xbackend._store import Store
+from xbackend._backend import runtime_of
+from xbackend._storage import CheckpointDirectory
 from xbackend.testing._contract.base import Contract, on_ranks, refused
 from xbackend.testing._contract.core import draws
 from xbackend.testing._contract.samples import Noisy
-from xbackend.testing._resuming import check_resume
+from xbackend.testing._resume_check import check_resume
 
 
 class Holder:
@@ -182,18 +183,18 @@ class CheckpointContract(Contract):
         check_resume(self.xb, self._job, self._step)
         try:
             job = self._job(strategy="fsdp")
-            self.xb._hooks.xb_optimizer_state(optimizer=job["optimizer"])
+            runtime_of(self.xb).hooks.xb_optimizer_state(optimizer=job["optimizer"])
         except xbackend.UnsupportedError:
             return
         check_resume(self.xb, lambda: self._job(strategy="fsdp"), self._step)
 
-        def fail_midway(store: Store, step: int, plan: Any, **_: Any) -> None:
+        def fail_midway(store: CheckpointDirectory, step: int, plan: Any, **_: Any) -> None:
             list(next(plan.files())[1])
             raise OSError("the disk is full")
 
         self._step(job)
         with self._shared_folder() as folder, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Store, "save", fail_midway)
+            patch.setattr(CheckpointDirectory, "save", fail_midway)
             with pytest.raises((OSError, xbackend.XBackendError), match="the disk is full"):
                 Checkpoints(self.xb, folder).save(1, job)
 
@@ -246,14 +247,14 @@ class CheckpointContract(Contract):
 
     @on_ranks
     def test_a_slow_save_outlasts_the_timeout(self) -> None:
-        save = Store.save
+        save = CheckpointDirectory.save
 
         def slow(*arguments: Any, **options: Any) -> Path:
             time.sleep(3)
             return save(*arguments, **options)
 
         with self._shared_folder() as folder, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Store, "save", slow)
+            patch.setattr(CheckpointDirectory, "save", slow)
             patch.setattr(self.xb.dist, "_timeout", 2)
             Checkpoints(self.xb, folder).save(1, {})
             assert Checkpoints(self.xb, folder).steps() == [1]

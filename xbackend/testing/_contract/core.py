@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import xbackend
+from xbackend._backend import runtime_of
 from xbackend.testing._contract.base import offered, on_ranks, refused, start_method
 from xbackend.testing._contract.tensors import TensorContract
 from xbackend.testing._harness import Harness
@@ -82,7 +83,7 @@ class CoreContract(TensorContract):
             for device in xb.devices():
                 assert xb.setup(device) == xb.device == device
                 assert xb.describe(xb.move(self.tensor([1]))).device == device
-                assert xb._hooks.xb_current_device() in (None, device)
+                assert runtime_of(xb).hooks.xb_current_device() in (None, device)
             assert xb.setup(" CPU:0 ") == "cpu"
         finally:
             xb.setup(before)

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 import xbackend
-from xbackend._base.addresses import free_port
-from xbackend._front.conversion import SHARED_DTYPES
-from xbackend._front.dtypes import dtype_named
+from xbackend._base.dtypes import dtype_named
+from xbackend._cluster.addresses import free_port
+from xbackend._runtime.conversion import SHARED_DTYPES
 from xbackend.testing._contract.base import Contract, in_new_processes, on_ranks, refused
 from xbackend.testing._harness import Harness
-from xbackend.testing._launching import rank_environments, run_together
+from xbackend.testing._local_jobs import rank_environments, run_together
 
 
 def _own_group_then_death(harness: Harness, port: str) -> None:

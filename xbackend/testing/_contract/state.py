@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import xbackend
+from xbackend._backend import runtime_of
 from xbackend.hookspecs.state import WeightRule
 from xbackend.testing._contract.base import offered, on_ranks, refused
 from xbackend.testing._contract.checkpoints import CheckpointContract
@@ -86,7 +87,7 @@ class StateContract(CheckpointContract):
         self, suffix: str, in_place: bool, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
     ) -> None:
         if not in_place:  # As for tensors on an accelerator.
-            monkeypatch.setattr(self.xb._hooks, "xb_tensor_address", lambda **_: None)
+            monkeypatch.setattr(runtime_of(self.xb).hooks, "xb_tensor_address", lambda **_: None)
         xbackend.save_weights(self._model(_STATE), tmp_path / "new" / f"w{suffix}")
         model = self._model()
         assert xbackend.load_weights(model, tmp_path / "new" / f"w{suffix}").ok
@@ -153,7 +154,7 @@ class StateContract(CheckpointContract):
         self, monkeypatch: pytest.MonkeyPatch
     ) -> None:
         layer, rules = self.harness.counting_layer(), [WeightRule("matrix", transpose=True)]
-        monkeypatch.setattr(self.xb._hooks, "xb_weight_rules", lambda layer: rules)
+        monkeypatch.setattr(runtime_of(self.xb).hooks, "xb_weight_rules", lambda layer: rules)
         state = {"matrix": np.array([[1, 2], [3, 4]], "float32"), "calls": np.array([5])}
         xbackend.load_weights(layer, state, layout="torch")
         assert self._saved(layer, ".pdparams")["matrix"].tolist() == [[1, 3], [2, 4]]
@@ -194,7 +195,7 @@ class StateContract(CheckpointContract):
     def test_a_hook_sees_outputs_until_it_is_removed(self) -> None:
         layer = self._linear()
         seen: list[Any] = []
-        remove = self.xb._hooks.xb_watch(layer=layer, callback=seen.append)
+        remove = runtime_of(self.xb).hooks.xb_watch(layer=layer, callback=seen.append)
         output = layer(self.tensor(_X))
         remove()
         layer(self.tensor(_X))

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 
-from xbackend._front.conversion import SHARED_DTYPES
-from xbackend._front.dtypes import dtype_named
+from xbackend._backend import runtime_of
+from xbackend._base.dtypes import dtype_named
+from xbackend._runtime.conversion import SHARED_DTYPES
 from xbackend.testing._contract.base import Contract, offered, refused
 
 
@@ -108,7 +109,7 @@ class TensorContract(Contract):
         assert self.xb.describe(self.xb.move(self.tensor([1]), moved.told)).device == "cpu"
 
     def test_virtual_devices_receive_tensors(self) -> None:
-        for device in offered(self.xb._hooks.xb_virtual_devices(), "virtual device"):
+        for device in offered(runtime_of(self.xb).hooks.xb_virtual_devices(), "virtual device"):
             moved = self.xb.move(Record([self.tensor([1])]), device)
             assert self.xb.describe(moved).x[0].device == device
 
@@ -184,7 +185,7 @@ class TensorContract(Contract):
         assert self.xb.to_numpy(Pair(leaf * 2, "tag")).x.tolist() == [2, 2]
 
     def test_dlpack_round_trip(self) -> None:
-        hooks = self.xb._hooks
+        hooks = runtime_of(self.xb).hooks
         exported = offered(hooks.xb_export_dlpack(tensors=[self.tensor([1, 2])]), "DLPack export")
         assert np.from_dlpack(exported[0]).tolist() == [1, 2]
         array = np.array([3, 4], "float32")

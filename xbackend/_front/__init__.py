@@ -1,1 +1,0 @@
-"""The front end: discovery, selection, and the `Backend` facade over the hooks."""

@@ -1,0 +1,1 @@
+"""The one walk over the layers and tensors of a model."""

@@ -1,0 +1,1 @@
+"""Finding the backends and extensions, checking their hooks, and loading them."""

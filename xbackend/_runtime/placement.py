@@ -1,0 +1,75 @@
+"""This process's device, and what any way of naming a device means."""
+
+from __future__ import annotations
+
+import numbers
+
+from xbackend._base.arguments import whole_number
+from xbackend._base.devices import CPU, Device, choose_device
+from xbackend._base.errors import InvalidTypeError
+from xbackend._cluster.launchers import own_device_index
+from xbackend._plugins.manager import Hooks
+from xbackend._runtime.identity import Identity
+
+
+class Placement:
+    """Resolves devices for one backend."""
+
+    def __init__(self, hooks: Hooks, identity: Identity) -> None:
+        self._hooks = hooks
+        self._identity = identity
+        self._resolved: dict[object, Device] = {}
+        self.current: Device | None = None
+
+    def own(self) -> Device:
+        """Return the device from `setup`, or the one that it would choose."""
+        if self.current is None:
+            self.current = self._hooks.xb_current_device() or self.resolve("auto")
+        return self.current
+
+    def usable(self) -> Device:
+        """Return the own device, or the CPU in a loader's worker, which may not touch a GPU."""
+        if self.current == CPU or self._identity.native_worker() is not None:
+            return CPU
+        return self.own()
+
+    def activate(self, device: Device) -> None:
+        """Make `device` this process's own."""
+        self._hooks.xb_set_device(device=device)
+        self.current = device
+        self._resolved.clear()
+
+    def target(self, device: object) -> Device:
+        """Resolve where to move a batch: a bare type means the own device if it is of that type."""
+        key = (type(device), device if isinstance(device, (str, int)) else str(device))
+        found = self._resolved.get(key)
+        if found is None:
+            wanted = self._parse(device)
+            if wanted == CPU or wanted in (self._hooks.xb_virtual_devices() or ()):
+                found = Device(str(wanted))
+            elif wanted == "auto" or (self.current and wanted == self.current.type):
+                found = self.own()
+            else:
+                found = self.resolve(wanted)
+            self._resolved[key] = found
+        return found
+
+    def resolve(self, device: object) -> Device:
+        """Return the visible device that `device` names."""
+        wanted = self._parse(device)
+        if wanted == CPU:
+            return CPU
+        visible = self._hooks.xb_devices()
+        index = own_device_index(self._identity.place()) if len(visible) > 2 else 0
+        return choose_device(wanted, visible, index)
+
+    def _parse(self, device: object) -> Device | int:
+        if isinstance(device, numbers.Integral):
+            return whole_number("A device index", device)
+        name = device if isinstance(device, str) else self._hooks.xb_device_name(device=device)
+        if name is None:
+            raise InvalidTypeError(
+                f"{device!r} ({type(device).__name__}) is not a device. Pass a name such as 'cpu' "
+                "or 'cuda:1', an index, or a device object of this backend's framework."
+            )
+        return Device(name)

@@ -1,0 +1,188 @@
+"""Python state to strict JSON plus arrays, and back, with every type kept. There is no pickle."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xbackend._base.dtypes import dtype_named, is_extended
+from xbackend._base.errors import InvalidTypeError, InvalidValueError
+from xbackend._formats.copies import Array
+from xbackend._formats.dtypes import safetensors_code
+from xbackend._formats.lazy import HeldArray, LazyArray
+
+FromTensor: TypeAlias = Callable[[Any], LazyArray | Array | None]
+ToTensor: TypeAlias = Callable[[LazyArray], Any]
+
+_TAG = "$"
+_MAX_DEPTH = 100
+_MAX_DECIMAL_BITS = 1024  # Python refuses to print or parse very long decimal integers.
+_MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_STORABLE = (
+    "None, bool, int, float, str, bytes, list, tuple, set, frozenset, dict, OrderedDict, Counter, "
+    "numpy scalars and arrays, and tensors"
+)
+
+
+def encode(
+    value: object, path: str, from_tensor: FromTensor | None = None
+) -> tuple[Any, dict[str, LazyArray]]:
+    """Return `value` as a JSON tree, and the arrays that the tree refers to. Copies no array.
+
+    Args:
+        value: The state. A LazyArray in it counts as a tensor.
+        path: What errors call `value`.
+        from_tensor: Asked about each value of a type that is not known here. It returns the
+            values of a native tensor, or None for anything else.
+
+    Raises:
+        TypeError: Something cannot be stored. The message gives its path.
+    """
+    encoder = _Encoder(from_tensor)
+    return encoder.encode(value, path, 0), encoder.arrays
+
+
+def decode(tree: Any, arrays: Mapping[str, LazyArray], to_tensor: ToTensor | None = None) -> Any:
+    """Return the value that `encode` was given. Without `to_tensor`, tensors become arrays.
+
+    A tree that `encode` did not make raises KeyError, TypeError or ValueError.
+    """
+
+    def value_of(node: Any) -> Any:
+        if isinstance(node, list):
+            return [value_of(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if _TAG not in node:
+            return {key: value_of(item) for key, item in node.items()}
+        match node[_TAG]:
+            case tag if tag in _MAPPINGS:
+                return _MAPPINGS[tag]({value_of(k): value_of(v) for k, v in node["items"]})
+            case tag if tag in _COLLECTIONS:
+                return _COLLECTIONS[tag](map(value_of, node["items"]))
+            case "float":
+                return float(node["text"])
+            case "int":
+                return int(node["hex"], 16)
+            case "bytes":
+                return base64.b64decode(node["base64"], validate=True)
+            case "scalar":
+                return np.frombuffer(bytes.fromhex(node["hex"]), _dtype_named(node["dtype"]))[0]
+            case "array":
+                return _stored(node, arrays).read()
+            case "tensor":
+                return (to_tensor or (lambda array: array.read()))(_stored(node, arrays))
+            case tag:
+                raise ValueError(f"unknown tag {tag!r}")
+
+    return value_of(tree)
+
+
+class _Encoder:
+    def __init__(self, from_tensor: FromTensor | None) -> None:
+        self.arrays: dict[str, LazyArray] = {}
+        self._from_tensor = from_tensor
+        self._open: set[int] = set()
+
+    def encode(self, value: Any, path: str, depth: int, *, is_key: bool = False) -> Any:
+        # By exact type: a subclass would come back as its base, which is a silent change.
+        kind = type(value)
+        if value is None or kind is bool or kind is str:
+            return value
+        if kind is int:
+            is_long = value.bit_length() > _MAX_DECIMAL_BITS
+            return {_TAG: "int", "hex": hex(value)} if is_long else value
+        if kind is float:
+            return value if math.isfinite(value) else {_TAG: "float", "text": repr(value)}
+        if kind is bytes:
+            return {_TAG: "bytes", "base64": base64.b64encode(value).decode()}
+        if kind is list or kind in _COLLECTIONS.values() or kind in _MAPPINGS.values():
+            if id(value) in self._open or depth > _MAX_DEPTH:
+                problem = "holds itself" if id(value) in self._open else "is nested too deeply"
+                raise InvalidValueError(f"Cannot store {path}: it {problem}.")
+            self._open.add(id(value))
+            tree = self._container(value, path, depth + 1, is_key)
+            self._open.remove(id(value))
+            return tree
+        if isinstance(value, np.generic):
+            held = np.asarray(value)
+            return {_TAG: "scalar", "dtype": _name(held.dtype, path), "hex": held.tobytes().hex()}
+        if kind is np.ndarray or kind is np.memmap:
+            _name(value.dtype, path)
+            return self._array("array", HeldArray.of(value), path)
+        if not is_key:  # A tensor hashes by identity, so as a key it could never be found again.
+            found = value if isinstance(value, LazyArray) else None
+            if found is None and self._from_tensor is not None:
+                values = self._from_tensor(value)
+                found = HeldArray.of(values) if isinstance(values, np.ndarray) else values
+            if found is not None:
+                return self._array("tensor", found, path)
+        raise InvalidTypeError(
+            f"Cannot store {path}: it is a {kind.__module__}.{kind.__qualname__}. Convert it to "
+            f"one of: {_STORABLE}{' (but no tensor as a key or in a set)' if is_key else ''}."
+        )
+
+    def _container(self, value: Any, path: str, depth: int, is_key: bool) -> Any:
+        kind = type(value)
+        if kind is list or kind is tuple:
+            items = [
+                self.encode(item, f"{path}[{index}]", depth, is_key=is_key)
+                for index, item in enumerate(value)
+            ]
+            return items if kind is list else {_TAG: "tuple", "items": items}
+        if kind is set or kind is frozenset:
+            items = [self.encode(item, f"a member of {path}", depth, is_key=True) for item in value]
+            return {_TAG: kind.__name__, "items": sorted(items, key=repr)}
+        pairs = [
+            [
+                self.encode(key, f"a key of {path}", depth, is_key=True),
+                self.encode(item, f"{path}[{key!r}]", depth),
+            ]
+            for key, item in value.items()
+        ]
+        if kind is dict and _TAG not in value and all(type(key) is str for key in value):
+            return dict(pairs)
+        return {_TAG: kind.__name__, "items": pairs}
+
+    def _array(self, tag: str, array: LazyArray, path: str) -> dict[str, Any]:
+        node: dict[str, Any] = {_TAG: tag, "key": str(len(self.arrays))}
+        if safetensors_code(array.dtype) is None:
+            node.update(dtype=_name(array.dtype, path), shape=list(array.shape))
+            source = array
+            array = HeldArray(
+                lambda: source.read().reshape(-1).view(np.uint8), (array.nbytes,), np.dtype("u1")
+            )
+        self.arrays[node["key"]] = array
+        return node
+
+
+def _stored(node: Mapping[str, Any], arrays: Mapping[str, LazyArray]) -> LazyArray:
+    array = arrays[node["key"]]
+    if "dtype" not in node:
+        return array
+    dtype, shape = _dtype_named(node["dtype"]), tuple(node["shape"])
+    return HeldArray(lambda: array.read().view(dtype).reshape(shape), shape, dtype)
+
+
+def _name(dtype: np.dtype[Any], path: str) -> str:
+    if is_extended(dtype.name):
+        return dtype.name
+    if dtype.kind not in "biufcSUMm" or not dtype.itemsize:
+        raise InvalidTypeError(
+            f"Cannot store {path}: its dtype is {dtype}. Convert it to a list, or to arrays of "
+            "numbers or fixed-width strings."
+        )
+    return dtype.str
+
+
+def _dtype_named(name: str) -> np.dtype[Any]:
+    dtype = dtype_named(name)
+    if dtype.hasobject:
+        raise ValueError(f"{name!r} is no stored dtype")
+    return dtype

@@ -1,0 +1,1 @@
+"""`xb.train`: wrapping, optimizers, precision and freezing."""

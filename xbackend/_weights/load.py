@@ -1,0 +1,137 @@
+"""Loading weights into a live model: first every check, then every change."""
+
+from __future__ import annotations
+
+import bisect
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Literal, TypeVar
+
+from xbackend._backend import runtime_of
+from xbackend._base.arguments import one_of
+from xbackend._base.errors import InvalidTypeError, InvalidValueError
+from xbackend._dist.ranks import Ranks
+from xbackend._formats.lazy import HeldArray, LazyArray
+from xbackend._weights.key_names import Rename
+from xbackend._weights.live import backend_of, fill_tensors, memory_of, model_backend
+from xbackend._weights.map_builder import open_map
+from xbackend._weights.matches import Match, match
+from xbackend._weights.report import LoadReport
+from xbackend._weights.sources import Source, open_source
+from xbackend._weights.values import overflows
+from xbackend._weights.weight_map import LAYOUTS, WeightMap
+
+_Result = TypeVar("_Result")
+
+
+def load_weights(
+    model: Any,
+    source: str | os.PathLike[str] | Mapping[str, Any] | Any,
+    *,
+    layout: Literal["torch", "paddle"] | None = None,
+    key: str | None = None,
+    rename: Rename | None = None,
+    strict: bool = True,
+) -> LoadReport:
+    """Load weights from either framework into `model`. Local; collective for an FSDP model.
+
+    Each layer's type decides how its weights are renamed, transposed or split. Everything is
+    checked before the model is touched. Values are cast to the model's dtypes.
+
+    Args:
+        model: A model of any backend, wrapped or not.
+        source: What `read_weights` opens, a mapping of names to arrays or tensors, or a model.
+        layout: Whose names and layout the source has. It is needed only where that matters and
+            the source does not show it.
+        key: Which weights to take from a source that has several sets, such as `"ema"`.
+        rename: Regular expressions and their replacements, applied to each key in turn, or a
+            function of the key. None as the replacement or the result leaves the tensor out.
+        strict: If False, load what fits and report the rest instead of raising.
+
+    Raises:
+        ValueError: The source cannot be read, is ambiguous, or does not fit the model.
+        OSError: The file is missing or unreadable.
+    """
+    xb = backend_of(model)
+    if not isinstance(strict, bool):
+        raise InvalidTypeError(f"strict must be True or False, not {strict!r}.")
+    if layout is not None:
+        one_of("layout", layout, LAYOUTS)
+    # A live source is read first: it may be sharded too, and gathering does not nest.
+    live = open_source(source, key) if model_backend(source) else None
+    with open_map(xb, model, writable=True) as plan:
+
+        def check() -> Match:
+            opened = live or open_source(source, key)
+            if live is None:
+                refuse_contradiction(opened, layout)
+            found = match(plan, _apart(opened, plan), layout=layout, rename=rename, strict=strict)
+            for message in _cautions(plan, opened, found):
+                warnings.warn(message, stacklevel=4)
+            return found
+
+        found = on_every_rank(plan, "load_weights", check)
+        apply(plan, found.values)
+    return found.report
+
+
+def apply(plan: WeightMap, values: Mapping[str, LazyArray]) -> None:
+    """Put checked portable values into the model of a writable plan."""
+    pairs: dict[int, tuple[Any, LazyArray]] = {}
+    for name, value in values.items():
+        weight = plan.weights[name]
+        for tensor, part in zip(weight.tensors, weight.to_native(value), strict=True):
+            pairs.setdefault(id(tensor), (tensor, part))
+    fill_tensors(plan.xb, pairs.values())
+
+
+def refuse_contradiction(source: Source, layout: str | None) -> None:
+    if source.is_certain and layout not in (None, source.layout):
+        raise InvalidValueError(
+            f"layout={layout!r} was passed, but xbackend wrote {source.label} in torch's layout, "
+            "as it does from every framework. Leave layout out."
+        )
+
+
+def on_every_rank(plan: WeightMap, call: str, work: Callable[[], _Result]) -> _Result:
+    """Run `work`. With a sharded model, a failure on any rank raises on all of them."""
+    return Ranks(runtime_of(plan.xb), call, patient=True).each(work) if plan.is_sharded else work()
+
+
+def _apart(source: Source, plan: WeightMap) -> Source:
+    """Copy the arrays that may be the model's own memory, which loading would overwrite."""
+    if not source.addresses:
+        return source
+    tensors = [tensor for weight in plan.weights.values() for tensor in weight.tensors]
+    memories = [memory_of(plan.xb, tensor) for tensor in tensors]
+    spans = sorted((m.ctypes.data, m.ctypes.data + m.nbytes) for m in memories if m is not None)
+
+    def is_shared(address: int | None) -> bool:
+        if address is None:  # Not plain CPU memory, so there is no telling.
+            return True
+        index = bisect.bisect_right(spans, address, key=lambda span: span[0])
+        return index > 0 and address < spans[index - 1][1]
+
+    shared = [name for name, address in source.addresses.items() if is_shared(address)]
+    copies = {name: HeldArray.of(source.arrays[name].read()) for name in shared}
+    return replace(source, arrays=source.arrays | copies)
+
+
+def _cautions(plan: WeightMap, source: Source, found: Match) -> list[str]:
+    messages = []
+    if plan.weights and not found.values:
+        messages.append(f"No weight in {source.label} fits the model, so nothing was loaded.")
+    lost = [name for name, v in found.values.items() if overflows(v, plan.weights[name].dtype)]
+    if lost:
+        messages.append(
+            f"Some values of {', '.join(lost)} are too large for the model's dtype, and become "
+            "infinite or NaN. Use a wider dtype for them."
+        )
+    return messages + extra_state_caution(plan)
+
+
+def extra_state_caution(plan: WeightMap) -> list[str]:
+    layers = ", ".join(repr(path) if path else "the model" for path in plan.extra_state)
+    return [f"The extra state of {layers} is no weight, and is left out."] if layers else []

@@ -1,0 +1,139 @@
+"""The plan of a live model: which native tensors make up each portable weight, and how.
+
+A portable weight has torch's name and layout. The ways between it and the native tensors work on
+any arrays of the same shapes, such as an optimizer's moments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from xbackend._backend import Backend
+from xbackend._formats.lazy import HeldArray, JoinedArray, LazyArray, Shape
+from xbackend._weights.live import lazy_tensors
+
+LAYOUTS = ("torch", "paddle")
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way to hold a portable weight: as equal parts of its first axis, each of `shape`."""
+
+    names: tuple[str, ...]
+    shape: Shape
+    transposed: bool = False
+
+    def split(self, whole: LazyArray) -> list[LazyArray]:
+        if not self.names:
+            return []
+        step = len(whole) // len(self.names)
+        parts = [whole.rows(i * step, (i + 1) * step) for i in range(len(self.names))]
+        return [p.transposed() if self.transposed else p.reshaped(self.shape) for p in parts]
+
+    def join(self, parts: Sequence[LazyArray], shape: Shape) -> LazyArray:
+        each = part_shape(shape, len(parts))
+        turned = [p.transposed() if self.transposed else p.reshaped(each) for p in parts]
+        return turned[0] if len(turned) == 1 else JoinedArray(turned)
+
+
+def part_shape(shape: Shape, count: int) -> Shape:
+    return shape if count == 1 else (shape[0] // count, *shape[1:])
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """One portable weight of a live model.
+
+    Attributes:
+        name: Its name in torch's layout.
+        shape: Its shape there.
+        dtype: The dtype of its tensors.
+        tensors: The model's own tensors that hold it: three for Paddle's q, k and v, else one.
+        native: How they hold it.
+        paddle: How Paddle holds it. It has no names if Paddle has no such weight.
+        either_name: Whether files of one layout commonly use the other layout's names for it.
+        is_placeholder: Whether it is the zeros that Paddle keeps for an absent bias.
+    """
+
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    tensors: tuple[Any, ...]
+    native: Form
+    paddle: Form
+    either_name: bool = False
+    is_placeholder: bool = False
+
+    @property
+    def is_optional(self) -> bool:
+        return self.is_placeholder or not self.paddle.names
+
+    def to_portable(self, parts: Sequence[LazyArray]) -> LazyArray:
+        """Turn one array for each of `tensors`, shaped like it, into one in torch's layout."""
+        return self.native.join(parts, self.shape)
+
+    def to_native(self, portable: LazyArray) -> list[LazyArray]:
+        """Undo `to_portable`."""
+        return self.native.split(portable)
+
+    def form(self, layout: str) -> Form:
+        return Form((self.name,), self.shape) if layout == "torch" else self.paddle
+
+    def borrowed_form(self, layout: str) -> Form | None:
+        """Return the form that has the values of `layout` under the other layout's names."""
+        count = len(self.paddle.names)
+        if layout == "torch":
+            return Form(self.paddle.names, part_shape(self.shape, count)) if count else None
+        return Form((self.name,), self.paddle.shape, self.paddle.transposed) if count == 1 else None
+
+
+@dataclass
+class WeightMap:
+    """The weights of one live model.
+
+    Attributes:
+        xb: Its backend.
+        is_sharded: Whether reading or writing its tensors is collective.
+        weights: Each weight by its portable name. Tied weights appear under all their names.
+        layer_names: Each layer's portable path, by the layer's `id`. The root's is "".
+        extra_state: The layers that keep state besides tensors, by portable path.
+        counters: The counts of batches that torch's layout has, and that Paddle does not keep.
+        aliases: Second names in Paddle's layout, and the first name of each.
+        zeros: The biases that Paddle's layout has as zeros and this model lacks.
+    """
+
+    xb: Backend
+    is_sharded: bool = False
+    weights: dict[str, Weight] = field(default_factory=dict)
+    layer_names: dict[int, str] = field(default_factory=dict)
+    extra_state: dict[str, Any] = field(default_factory=dict)
+    counters: list[str] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
+    zeros: dict[str, LazyArray] = field(default_factory=dict)
+
+    def value(self, weight: Weight) -> LazyArray:
+        """Return a weight's present values in torch's layout. It is a view, not a copy."""
+        return weight.to_portable(lazy_tensors(self.xb, list(weight.tensors)))
+
+    def values(self) -> dict[str, LazyArray]:
+        return {name: self.value(weight) for name, weight in self.weights.items()}
+
+    def laid_out(self, values: dict[str, LazyArray], layout: str) -> dict[str, LazyArray]:
+        """Turn portable values into the whole state dict that a model of `layout` expects."""
+        if layout == "torch":
+            kept = {n: v for n, v in values.items() if not self.weights[n].is_placeholder}
+            zero = HeldArray.of(np.zeros((), np.int64))
+            return kept | {name: zero for name in self.counters if name not in kept}
+        arrays: dict[str, LazyArray] = {}
+        for name, weight in self.weights.items():
+            if name in values or weight.is_placeholder:
+                value = values.get(name) or self.value(weight)
+                arrays.update(zip(weight.paddle.names, weight.paddle.split(value), strict=True))
+        arrays |= self.zeros
+        return arrays | {
+            alias: arrays[name] for alias, name in self.aliases.items() if name in arrays
+        }

@@ -1,0 +1,118 @@
+"""Proving that a training set-up resumes exactly."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from xbackend._backend import Backend, runtime_of
+from xbackend._base.arguments import whole_number
+from xbackend._base.containers import is_container
+from xbackend._base.errors import XBackendError
+from xbackend._base.nests import flatten, render
+from xbackend._checkpoints import Checkpoints
+from xbackend._checkpoints.objects import Objects
+from xbackend._checkpoints.values import checksum, path_of
+from xbackend._data import Loader
+from xbackend._dist.ranks import Ranks
+from xbackend._formats.lazy import HeldArray, LazyArray
+
+
+class _ResumeError(XBackendError, AssertionError):
+    """The resumed run is not the uninterrupted one."""
+
+
+def check_resume(
+    xb: Backend,
+    build: Callable[[], Mapping[str, Any]],
+    step: Callable[[Any], object],
+    *,
+    steps: int = 6,
+    directory: str | os.PathLike[str] | None = None,
+) -> None:
+    """Check that a run that is saved halfway and rebuilt goes on bit for bit. Collective.
+
+    After each step it compares what `step` returns, every object's state, and the generators.
+    Here a `Loader` goes on from its last batch, so `step` can call `next(iter(loader))`.
+
+    Args:
+        xb: The backend.
+        build: Makes the objects afresh, as `Checkpoints.save` takes them.
+        step: Trains one step on those objects, and may return its loss.
+        steps: The length of the run, at least 2.
+        directory: Where to put a temporary checkpoint. A job on several nodes needs a shared one.
+
+    Raises:
+        AssertionError: Something differs. The message names the first thing and the step.
+    """
+    half = whole_number("steps", steps, 2) // 2
+    ranks = Ranks(runtime_of(xb), "check_resume")
+    with xb.preserve_rng(), ExitStack() as cleanup:
+        folder = ranks.on_main(
+            lambda: cleanup.enter_context(tempfile.TemporaryDirectory(dir=directory))
+        )
+        checkpoints = Checkpoints(xb, str(folder))
+        objects, named = _built(build)
+        for _ in range(half):
+            step(objects)
+        checkpoints.save(half, named)
+        expected = [_snapshot(xb, named, None)]
+        expected += [_snapshot(xb, named, step(objects)) for _ in range(half, steps)]
+
+        objects, named = _built(build)
+        checkpoints.restore(named)
+        for done, wanted in enumerate(expected, half):
+            found = _snapshot(xb, named, step(objects) if done > half else None)
+            for rank, key in enumerate(ranks.gather(partial(_first_difference, wanted, found))):
+                if key is not None:
+                    when = f"after step {done}" if done > half else "straight after the restore"
+                    raise _ResumeError(
+                        f"A run resumed from step {half} differs {when}, first in {key}"
+                        f"{f' on rank {rank}' * (ranks.size > 1)}. Look for state that is in none "
+                        "of the objects, or that a state_dict() leaves out."
+                    )
+
+
+def _first_difference(wanted: dict[str, Any], found: dict[str, Any]) -> str | None:
+    return next((key for key in (*wanted, *found) if wanted.get(key) != found.get(key)), None)
+
+
+def _built(build: Callable[[], Mapping[str, Any]]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    objects = build()
+    named = dict(objects) if isinstance(objects, Mapping) else objects  # step may add an iterator
+    for thing in getattr(named, "values", tuple)():
+        if isinstance(thing, Loader):
+            thing._continuous = True
+    return objects, named
+
+
+def _snapshot(xb: Backend, named: Mapping[str, Any], result: object) -> dict[str, Any]:
+    """Return a digest of everything by its path: first the likely causes, then their effects."""
+    given = Objects(xb, named)
+    found: dict[str, Any] = {}
+    for name, state in given.states().items():
+        found.update(_digests(path_of(name), state.storable()["value"]))
+    for name, state in xb.rng_state().items():
+        found[f"the {name} random generator"] = state
+    found.update(_digests("the result of step()", xb.to_numpy(result)))
+    with ExitStack() as stack:
+        for name, entry in given.entries(given.open_maps(stack)).items():
+            found.update(_digests(path_of(name), {**entry.arrays, "state": entry.state}))
+    return found
+
+
+def _digests(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    flat = flatten(value, lambda node: not is_container(type(node)), name)
+    for leaf, path in zip(flat.leaves, flat.paths, strict=True):
+        if isinstance(leaf, np.ndarray):
+            leaf = leaf.tolist() if leaf.dtype.hasobject else HeldArray.of(leaf)
+        if isinstance(leaf, LazyArray):
+            yield render(name, path), (leaf.shape, leaf.dtype.name, checksum(leaf))
+        elif " at 0x" not in repr(leaf):  # an address differs between any two runs
+            yield render(name, path), repr(leaf)
