@@ -6,6 +6,7 @@ from xbackend_paddle.importer import import_paddle
 DESCRIPTOR = Descriptor(
     framework="paddle",
     hooks=[f"{__name__}.{group}" for group in ("core", "dist", "train", "data", "state")],
+    api_version=2,
     priority=10,
     install_hint="pip install paddlepaddle",
     aliases=["paddlepaddle"],

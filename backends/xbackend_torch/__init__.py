@@ -5,6 +5,7 @@ from xbackend import Descriptor
 DESCRIPTOR = Descriptor(
     framework="torch",
     hooks=[f"{__name__}.{group}" for group in ("core", "dist", "train", "data", "state")],
+    api_version=2,
     priority=20,
     install_hint="pip install torch",
     aliases=["pytorch"],

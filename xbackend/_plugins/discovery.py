@@ -59,7 +59,7 @@ def _check(descriptor: object) -> None:
     for field, kind in (("framework", str), ("priority", int), ("api_version", int)):
         if not isinstance(getattr(descriptor, field), kind):
             raise TypeError(f"its {field} must be of type {kind.__name__}")
-    for field in ("hooks", "aliases"):
+    for field in ("hooks", "aliases", "packages"):
         if not isinstance(getattr(descriptor, field), (list, tuple)):
             raise TypeError(f"its {field} must be a list of strings")
     if descriptor.api_version > API_VERSION:

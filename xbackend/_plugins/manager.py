@@ -31,6 +31,8 @@ GROUPS: dict[str, type] = {
     "state": StateHooks,
 }
 
+_USABLE_ALONE = {"xb_accumulate"}  # `Metrics` needs it without the rest of the train group
+
 
 class Hooks(CoreHooks, DistHooks, TrainHooks, DataHooks, StateHooks, RunHooks, Protocol):
     """Every hook of one backend. Call them with keyword arguments."""
@@ -44,8 +46,11 @@ class Plugins(NamedTuple):
     extensions: dict[str, str]
 
 
-def load_plugins(name: str, descriptor: Descriptor) -> Plugins:
-    """Register the backend's modules and then every sound extension."""
+def load_plugins(name: str, descriptor: Descriptor, *, core: bool = True) -> Plugins:
+    """Register the backend's modules and then every sound extension.
+
+    Without `core`, the modules need not have the core group.
+    """
     manager = pluggy.PluginManager(PROJECT)
     for specs in (*GROUPS.values(), RunHooks):
         manager.add_hookspecs(specs)
@@ -56,7 +61,7 @@ def load_plugins(name: str, descriptor: Descriptor) -> Plugins:
             raise UnavailableError(
                 f"The {name} backend's module {module} cannot be loaded: {describe_error(error)}"
             ) from error
-    capabilities = frozenset(_implemented_groups(manager, name))
+    capabilities = frozenset(_implemented_groups(manager, name, core))
     extensions = {}
     for entry in entry_points(EXTENSIONS):
         try:
@@ -69,6 +74,10 @@ def load_plugins(name: str, descriptor: Descriptor) -> Plugins:
                 "Repair or uninstall it.",
                 stacklevel=2,
             )
+    for implementation in manager.hook.xb_step.get_hookimpls():
+        is_plain = not (implementation.wrapper or implementation.hookwrapper)
+        if is_plain and implementation.plugin_name not in descriptor.hooks:
+            _notice_steps(implementation)
     callers = {hook: _quickest(caller) for hook, caller in vars(manager.hook).items()}
     return Plugins(cast(Hooks, SimpleNamespace(**callers)), capabilities, extensions)
 
@@ -104,11 +113,11 @@ def _register(manager: pluggy.PluginManager, plugin: object, label: str) -> None
         raise
 
 
-def _implemented_groups(manager: pluggy.PluginManager, name: str) -> Iterator[str]:
+def _implemented_groups(manager: pluggy.PluginManager, name: str, core: bool) -> Iterator[str]:
     for group, specs in GROUPS.items():
         hooks = {hook: spec for hook, spec in vars(specs).items() if hook.startswith("xb_")}
         present = {hook for hook in hooks if getattr(manager.hook, hook).get_hookimpls()}
-        if not present and group != "core":
+        if not present - _USABLE_ALONE and not (core and group == "core"):
             continue
         owed = {hook for hook, spec in hooks.items() if hasattr(spec, "xbackend_required")}
         if missing := sorted(owed - present):
@@ -117,6 +126,27 @@ def _implemented_groups(manager: pluggy.PluginManager, name: str) -> Iterator[st
                 f"{', '.join(missing)}. Implement them."
             )
         yield group
+
+
+def _notice_steps(implementation: pluggy.HookImpl) -> None:
+    """Make an extension's `xb_step` return True if it stepped the optimizer and did not say so.
+
+    Version 1 did not ask for that, and unlike the other effects, a step must not happen twice.
+    """
+    function = implementation.function
+    if implementation.argnames != ("optimizer",):
+        return
+
+    def noticing(optimizer: Any) -> object:
+        from unittest.mock import patch
+
+        if not hasattr(optimizer, "step") or not hasattr(optimizer, "__dict__"):
+            return function(optimizer)
+        with patch.object(optimizer, "step", wraps=optimizer.step) as step:
+            result = function(optimizer)
+        return True if result is None and step.called else result
+
+    implementation.function = noticing  # type: ignore[misc]
 
 
 def _quickest(caller: pluggy.HookCaller) -> Any:

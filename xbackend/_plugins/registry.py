@@ -10,6 +10,7 @@ from typing import NamedTuple
 from xbackend._base.errors import UnavailableError
 from xbackend._plugins.discovery import catalogue, import_framework, is_imported
 from xbackend._plugins.manager import Hooks, load_plugins
+from xbackend.hookspecs import Descriptor
 
 
 class Loaded(NamedTuple):
@@ -17,6 +18,7 @@ class Loaded(NamedTuple):
 
     name: str
     version: str
+    descriptor: Descriptor
     hooks: Hooks
     capabilities: frozenset[str]
     extensions: dict[str, str]
@@ -37,10 +39,12 @@ def load(name: str) -> Loaded:
         with lock:
             if name not in _loaded:
                 module = import_framework(name)
-                plugins = load_plugins(name, catalogue().descriptors[name])
+                descriptor = catalogue().descriptors[name]
+                plugins = load_plugins(name, descriptor)
                 _loaded[name] = Loaded(
                     name,
                     str(getattr(module, "__version__", "unknown")),
+                    descriptor,
                     *plugins,
                     tuple(plugins.hooks.xb_tensor_types()),
                     tuple(plugins.hooks.xb_model_types() or ()),
@@ -62,7 +66,8 @@ def maker_of(kind: type, *, ubiquitous: bool = False) -> str | None:
     """Name the backend whose framework defines `kind` or one of its bases. Imports nothing."""
     roots = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     for name, descriptor in catalogue().descriptors.items():
-        if descriptor.framework in roots and descriptor.ubiquitous == ubiquitous:
+        packages = (descriptor.framework, *descriptor.packages)
+        if descriptor.ubiquitous == ubiquitous and not roots.isdisjoint(packages):
             return name
     return None
 

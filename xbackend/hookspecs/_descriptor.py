@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
-API_VERSION = 1
+API_VERSION = 2
 """The newest version of the plugin interface that this release knows."""
 
 
@@ -18,6 +18,7 @@ class Descriptor:
         framework: The framework's top-level module, such as `"torch"`.
         hooks: The modules that implement the hooks. They are imported once the backend is chosen.
         api_version: The version of the plugin interface that the backend was written against.
+            The contract suite asks of it only what that version asks.
         priority: The highest wins an automatic choice. torch has 20 and Paddle 10.
         install_hint: The command that installs the framework.
         aliases: Other names that people type for the backend.
@@ -26,6 +27,11 @@ class Descriptor:
         importer: Imports the framework, where a plain import has side effects to undo.
         ubiquitous: True for a framework such as numpy, which programs use beside others. Being
             imported then does not select it, and other backends pass its arrays through.
+        packages: Other top-level packages whose classes belong to this backend, such as the one
+            that defines its models.
+        joins_first: True if the framework must join its job before it lists its devices.
+        generation: The module among `hooks` that has the generation group. It must load without
+            the framework, since it runs beside the one that a model is translated from.
     """
 
     framework: str
@@ -38,3 +44,6 @@ class Descriptor:
     harness: str | None = None
     importer: Callable[[], ModuleType] | None = None
     ubiquitous: bool = False
+    packages: Sequence[str] = ()
+    joins_first: bool = False
+    generation: str | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from numpy.typing import NDArray
@@ -19,6 +19,13 @@ class Harness:
 
     backend: str
     """The backend's name."""
+
+    lacks: Collection[str] = ()
+    """What the framework does not have; the tests that need it are skipped.
+
+    An entry is a dtype's name, such as `"float64"`, or `"generator"` if there is no global
+    generator, or `"mutable tensors"` if a tensor's values cannot change in place.
+    """
 
     def tensor(self, array: NDArray[Any]) -> Any:
         """Return a CPU tensor with a copy of `array`, whose dtype is one of numpy's own."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 
 from xbackend._backend.selection import get
 from xbackend._plugins.manager import GROUPS
@@ -21,8 +22,9 @@ def contract_suite(harness: Harness) -> dict[str, type]:
     pytest.register_assert_rewrite(f"{__package__}._contract")
     classes = {}
     for group in GROUPS:
-        if group in xb.capabilities:
-            module = importlib.import_module(f"{__package__}._contract.{group}")
+        home = f"{__package__}._contract.{group}"
+        if group in xb.capabilities and importlib.util.find_spec(home):
+            module = importlib.import_module(home)
             contract, name = getattr(module, f"{group.title()}Contract"), f"Test{group.title()}"
             classes[name] = type(name, (contract,), {"harness": harness, "xb": xb})
     return classes

@@ -17,11 +17,17 @@ import numpy as np
 import pytest
 
 import xbackend
+from xbackend._backend import runtime_of
+from xbackend._plugins.manager import GROUPS
 from xbackend.testing._harness import Harness
 from xbackend.testing._local_jobs import rank_environments, run_together
+from xbackend.testing._suite import contract_suite
 
 _Class = TypeVar("_Class", bound="Contract")
 _Value = TypeVar("_Value")
+_Test = TypeVar("_Test", bound=Callable[..., None])
+_SKIPPED = "skipped: "
+_JOB_SECONDS = 800
 
 
 class Contract:
@@ -30,8 +36,26 @@ class Contract:
     harness: Harness
     xb: xbackend.Backend
 
+    @pytest.fixture(autouse=True)
+    def _only_what_is_owed(self, request: pytest.FixtureRequest) -> None:
+        if not self.owes(request.function):
+            pytest.skip(f"it needs api_version {request.function.api_version}")
+
+    def owes(self, test: Callable[..., None]) -> bool:
+        """Tell whether the version of the plugin interface that the backend declares has `test`."""
+        declared = runtime_of(self.xb).loaded.descriptor.api_version
+        return declared >= getattr(test, "api_version", 1)
+
+    def needs(self, *features: str) -> None:
+        """Skip the test if the backend lacks one of these hook groups, or its harness says so."""
+        for feature in features:
+            has_group = feature not in GROUPS or feature in self.xb.capabilities
+            if feature in self.harness.lacks or not has_group:
+                pytest.skip(f"this backend lacks {feature}")
+
     def tensor(self, values: Any, dtype: str = "float32") -> Any:
         """Return a native CPU tensor."""
+        self.needs(dtype)
         return self.harness.tensor(np.array(values, dtype))
 
     def values(self, tensor: Any) -> Any:
@@ -70,20 +94,50 @@ def start_method(method: str) -> Iterator[None]:
         multiprocessing.set_start_method(before, force=True)
 
 
-def on_ranks(check: Callable[[_Class], None]) -> Callable[[_Class, int], None]:
-    """Run a test on every rank of real groups of 2 and 3. All such tests share those two jobs."""
+def needs_api(version: int) -> Callable[[_Test], _Test]:
+    """Skip a test for backends that declare an earlier `api_version`. It goes above `on_ranks`."""
+
+    def mark(test: _Test) -> _Test:
+        vars(test)["api_version"] = version
+        return test
+
+    return mark
+
+
+def on_ranks(check: Callable[[_Class], None]) -> Callable[..., None]:
+    """Run a test on every rank of real groups of 2 and 3. The selected tests share those jobs."""
 
     @pytest.mark.parametrize("world_size", [2, 3])
-    def test(self: _Class, world_size: int) -> None:
+    def test(self: _Class, world_size: int, request: pytest.FixtureRequest) -> None:
         if "dist" not in self.xb.capabilities:
             pytest.skip("this backend has no dist hooks")
-        for rank, (results, output) in enumerate(_job(type(self.harness), world_size)):  # type: ignore[arg-type]
-            verdict = results.get(check.__qualname__, f"the process ended early:\n{output}")
-            if verdict is not None:
+        harness: type = type(self.harness)
+        ranks = _job(harness, world_size, _selected(request.session, harness, world_size))
+        verdicts = [
+            results.get(check.__qualname__, f"the process ended early:\n{output}")
+            for results, output in ranks
+        ]
+        for rank, verdict in enumerate(verdicts):
+            if verdict is not None and not verdict.startswith(_SKIPPED):
                 pytest.fail(f"Rank {rank}: {verdict}", pytrace=False)
+        if skipped := next(filter(None, verdicts), None):
+            pytest.skip(skipped.removeprefix(_SKIPPED))
 
     vars(test)["on_each_rank"] = check
     return test
+
+
+def _selected(session: pytest.Session, harness: type, world_size: int) -> tuple[str, ...]:
+    """Name the checks that this run of pytest wants from a job of that size."""
+    return tuple(
+        item.function.on_each_rank.__qualname__
+        for item in session.items
+        if isinstance(item, pytest.Function)
+        and hasattr(item.function, "on_each_rank")
+        and type(item.instance.harness) is harness
+        and item.callspec.params["world_size"] == world_size
+        and item.instance.owes(item.function)
+    )
 
 
 def in_new_processes(harness: type, entry: Callable[..., None], *arguments: str) -> list[str]:
@@ -97,11 +151,14 @@ def in_new_processes(harness: type, entry: Callable[..., None], *arguments: str)
 
 
 @functools.cache
-def _job(harness: type, world_size: int) -> list[tuple[dict[str, str | None], str]]:
+def _job(
+    harness: type, world_size: int, names: tuple[str, ...]
+) -> list[tuple[dict[str, str | None], str]]:
     with tempfile.TemporaryDirectory(prefix="xbackend-") as folder:
-        command = in_new_processes(harness, _run_checks, folder)
+        command = in_new_processes(harness, _run_checks, folder, *names)
         try:
-            outputs = [done.output for done in run_together(command, rank_environments(world_size))]
+            finished = run_together(command, rank_environments(world_size), _JOB_SECONDS)
+            outputs = [done.output for done in finished]
         except AssertionError as hang:
             outputs = [str(hang)] * world_size
         files = [Path(folder, f"{rank}.json") for rank in range(world_size)]
@@ -111,20 +168,21 @@ def _job(harness: type, world_size: int) -> list[tuple[dict[str, str | None], st
         return list(zip(results, outputs, strict=True))
 
 
-def _run_checks(harness: Harness, folder: str) -> None:
-    from xbackend.testing._suite import contract_suite
-
+def _run_checks(harness: Harness, folder: str, *names: str) -> None:
     xb = xbackend.get(harness.backend)
     # With fewer accelerators than ranks, the job runs on the CPU.
-    xb.setup("auto" if len(xb.devices()) > xb.world_size else "cpu", seed=0, timeout=60)
+    xb.setup("auto" if len(xb.devices()) > xb.world_size else "cpu", seed=0, timeout=120)
     report = Path(folder, f"{xb.rank}.json")
     results: dict[str, str | None] = {}
     for contract in contract_suite(harness).values():
         for name in dir(contract):
-            if check := getattr(getattr(contract, name), "on_each_rank", None):
+            check = getattr(getattr(contract, name), "on_each_rank", None)
+            if check is not None and check.__qualname__ in names:
                 try:
                     check(contract())
                     results[check.__qualname__] = None
+                except pytest.skip.Exception as skip:
+                    results[check.__qualname__] = f"{_SKIPPED}{skip}"
                 except (Exception, pytest.fail.Exception):
                     results[check.__qualname__] = traceback.format_exc()
                 report.write_text(json.dumps(results))
