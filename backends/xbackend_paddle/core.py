@@ -5,7 +5,8 @@ from __future__ import annotations
 import base64
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -188,15 +189,27 @@ def xb_move_model(model: Any, device: Device, dtype: str | None) -> None:
         private.cast_floating(model, dtype)
 
 
+@contextmanager
+def _views_allowed() -> Iterator[None]:
+    """Custom devices are often run with views switched off, which holds for the CPU too."""
+    before = paddle.get_flags("FLAGS_use_stride_kernel")
+    paddle.set_flags(dict.fromkeys(before, True))
+    try:
+        yield
+    finally:
+        paddle.set_flags(before)
+
+
 def _tensor_over(array: NDArray[Any]) -> Any:
     if array.dtype.isbuiltin == 2:  # a type from outside numpy: bfloat16 or fp8
         if array.itemsize == 2:
             return paddle.to_tensor(array.view(np.uint16), place=_CPU)  # Paddle's bfloat16
         bits = paddle.to_tensor(array.view(np.int8).reshape(-1), place=_CPU)
         dtype = getattr(paddle, array.dtype.name)
-        return (bits.view(dtype) if array.size else bits.astype("float32").astype(dtype)).reshape(
-            array.shape
-        )
+        if not array.size:
+            return bits.astype("float32").astype(dtype).reshape(array.shape)
+        with _views_allowed():
+            return bits.view(dtype).reshape(array.shape)
     if array.nbytes >= _SHARE_FROM_BYTES:
         return paddle.from_dlpack(array)
     return paddle.Tensor(array, place=_CPU)
