@@ -1,0 +1,112 @@
+"""A translated model, run for the answers that it must give."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from xbackend.hookspecs.translation import Noise, Subject
+
+
+@contextmanager
+def examined(module: ModuleType, wide: bool) -> Iterator[Subject]:
+    """Yield a subject on the CPU. `module` is the translation's source, which this changes."""
+    with ExitStack() as stack:
+        stack.callback(paddle.set_device, paddle.get_device())
+        paddle.set_device("cpu")
+        stack.enter_context(paddle.utils.unique_name.guard())
+        stack.enter_context(paddle.enable_grad())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        model = module.build()
+        stack.enter_context(module.support.default_dtype("float64" if wide else "float32"))
+        for tensor, _ in module.support.tensors(model).values() if wide else ():
+            if tensor.dtype == paddle.float32:
+                tensor.detach().astype("float64")._share_underline_tensor_to(tensor)
+        if wide:
+            vars(module)["float32"] = "float64"
+            expected = model.expected
+            expected.arguments = _widened(expected.arguments, module.support.Input)
+        yield _Translated(module, model)
+
+
+def _widened(nest: Any, kind: type[Any]) -> Any:
+    if isinstance(nest, kind):
+        return kind(nest.dtype.replace("float32", "float64"), nest.shape)
+    if isinstance(nest, dict):
+        return {key: _widened(item, kind) for key, item in nest.items()}
+    return [_widened(item, kind) for item in nest] if isinstance(nest, list) else nest
+
+
+class _Translated:
+    def __init__(self, module: ModuleType, model: Any) -> None:
+        self.model = model
+        self._support, self._ops = module.support, module.ops
+        self._held = module.support.tensors(model)
+
+    def layers(self) -> dict[str, Any]:
+        first: dict[int, tuple[str, Any]] = {}
+        for path, layer in self._support.layers(self.model):
+            first.setdefault(id(layer), (path, layer))
+        return dict(first.values())
+
+    def tensors(self) -> dict[str, Any]:
+        return {name: tensor for name, (tensor, _) in self._held.items()}
+
+    def set_mode(self, training: bool) -> None:
+        self._support.set_mode(self.model, training)
+
+    def track(self, tensor: Any) -> None:
+        tensor.stop_gradient = False
+
+    def read(self, name: str, tensor: Any) -> Any:
+        array = (tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy()
+        return array.T if name in self._held and self._held[name][1] else array
+
+    def write(self, name: str, array: Any) -> None:
+        self._support.fill(*self._held[name], array)
+
+    @contextmanager
+    def drawing(self, noise: Noise) -> Iterator[None]:
+        def draw(source: Any, shape: Sequence[int], dtype: Any) -> Any:
+            return paddle.to_tensor(source(list(shape))).astype(dtype)
+
+        def dropout(input: Any, p: float, train: bool) -> Any:
+            if not (train and p):
+                return input
+            kept = noise.uniform(input.shape) < 1 - p
+            return input * paddle.to_tensor(kept / (1 - p or 1)).astype(input.dtype)
+
+        def forward(layer: Any, input: Any) -> Any:
+            return dropout(input, layer.p, layer.training)
+
+        before = dict(vars(self._ops))
+        vars(self._ops).update(
+            draw_uniform=functools.partial(draw, noise.uniform),
+            draw_normal=functools.partial(draw, noise.normal),
+            dropout=dropout,
+        )
+        layers = [layer for layer in self.model.sublayers() if type(layer) is nn.Dropout]
+        for layer in layers:
+            layer.forward = functools.partial(forward, layer)
+        try:
+            yield
+        finally:
+            vars(self._ops).update(before)
+            for layer in layers:
+                del layer.forward
+
+    def gradients(self, losses: list[Any], tensors: list[Any]) -> Iterator[Any]:
+        losses = [loss for loss in losses if not loss.stop_gradient]
+        if losses:
+            paddle.autograd.backward(losses)
+        for tensor in tensors:
+            yield tensor.grad
+            tensor.clear_gradient(False)

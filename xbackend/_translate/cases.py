@@ -1,0 +1,119 @@
+"""The calls that a translation is checked on, made from the example's values."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from xbackend._formats.copies import Array
+from xbackend._translate.summaries import NOISE
+from xbackend.hookspecs.graph import Graph, Input
+
+_MOST_BYTES = 8192  # A larger input is stored as its first few values, which are then repeated.
+_FEW = 1021
+_MOST_TRIES = 2000
+
+
+@dataclass
+class Case:
+    """One call, in one mode.
+
+    Attributes:
+        role: `"example"` is the user's own call, with the model's own weights. The others have
+            other values, and move each constant parameter, so that a zero hides nothing. Only
+            `"brief"` ones are run again whenever a checked translation is loaded.
+        calls: How often the call is made in a row.
+        gradients: Whose gradients are compared, as far as the original has any.
+    """
+
+    role: Literal["brief", "thorough", "example"]
+    sizes: dict[str, int]
+    training: bool
+    calls: int = 1
+    gradients: Literal["all", "parameters", "none"] = "all"
+
+    def __str__(self) -> str:
+        sizes = ", ".join(f"{name}={size}" for name, size in self.sizes.items())
+        return f"in {'training' if self.training else 'evaluation'} mode{sizes and f' at {sizes}'}"
+
+
+def sizes_in(free: Sequence[Mapping[int, str]], arrays: Sequence[Array]) -> dict[str, int]:
+    """Return the free sizes that these inputs have."""
+    pairs = zip(free, arrays, strict=True)
+    return {name: array.shape[axis] for axes, array in pairs for axis, name in axes.items()}
+
+
+def free_axes(inputs: Sequence[Input]) -> list[dict[int, str]]:
+    return [{a: n for a, n in enumerate(each.shape) if isinstance(n, str)} for each in inputs]
+
+
+def shape_at(given: Input, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(sizes[size] if isinstance(size, str) else size for size in given.shape)
+
+
+def resized(seed: Array, shape: Sequence[int]) -> Array:
+    """Cut or repeat an array to a shape. Repeated floats shrink a little, so that rows differ."""
+    if seed.ndim != len(shape):
+        return np.resize(seed, shape)
+    for axis, size in enumerate(shape):
+        had = seed.shape[axis]
+        if size != had:
+            seed = seed.take(np.arange(size) % had, axis)
+            if size > had and seed.dtype.kind == "f":
+                repeats = np.moveaxis(seed, axis, 0)[had:]
+                repeats *= 1 - NOISE.uniform(repeats.shape) / 4
+    return seed
+
+
+def seed_of(array: Array, shape: Sequence[int]) -> Array:
+    """Return a small array from which `resized` makes an input like this one."""
+    cut = resized(array, [min(pair) for pair in zip(array.shape, shape, strict=True)])
+    is_small = cut.nbytes <= _MOST_BYTES or len(zlib.compress(cut.tobytes(), 1)) <= _MOST_BYTES
+    return cut if is_small else cut.ravel()[:_FEW].copy()
+
+
+def allowed(graph: Graph, sizes: Mapping[str, int], training: bool) -> bool:
+    """Tell whether every guard of one mode holds."""
+    try:
+        return all(each.condition.at(sizes) for each in graph.guards if each.training == training)
+    except ArithmeticError:
+        return False
+
+
+def choose_cases(graph: Graph, example: Mapping[str, int]) -> list[Case]:
+    """Return the cases: a small batch, sizes of 1, larger sizes, and the example itself."""
+    first = list(example)[:1]
+    small = {name: [size] for name, size in example.items()}
+    small |= {name: [n for n in (3, 2, 4) if n != example[name]] + small[name] for name in first}
+    larger = {
+        name: [size + step for step in (i + 1, 2, 3, 4, 8, 16, 32, size, -1, 0) if size + step > 0]
+        for i, (name, size) in enumerate(example.items())
+    }
+    cases: list[Case] = []
+    for training in (True, False):
+        usual = next(_allowed_among(graph, small, training), dict(example))
+        others = [{**usual, name: 1} for name in example]
+        others += itertools.islice(_allowed_among(graph, larger, training), 1)
+        wanted = [
+            Case("brief", usual, training, calls=2),
+            Case("thorough" if training else "brief", dict.fromkeys(example, 1), training),
+            *(Case("thorough", sizes, training) for sizes in others),
+        ]
+        for case in wanted:
+            is_new = all((each.sizes, each.training) != (case.sizes, training) for each in cases)
+            if is_new and allowed(graph, case.sizes, training):
+                cases.append(case)
+    return [Case("example", dict(example), training) for training in (False, True)] + cases
+
+
+def _allowed_among(
+    graph: Graph, choices: Mapping[str, Sequence[int]], training: bool
+) -> Iterator[dict[str, int]]:
+    for picked in itertools.islice(itertools.product(*choices.values()), _MOST_TRIES):
+        if allowed(graph, sizes := dict(zip(choices, picked, strict=True)), training):
+            yield sizes

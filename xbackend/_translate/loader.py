@@ -1,0 +1,70 @@
+"""`load_translated`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from xbackend._backend import backend_named, runtime_of
+from xbackend._base.arguments import one_of
+from xbackend._base.errors import InvalidTypeError, InvalidValueError, describe_error
+from xbackend._formats.detection import as_path
+from xbackend._plugins.discovery import catalogue
+from xbackend._translate.answers import Answers
+from xbackend._translate.folder import ANSWERS, edited_files, read_manifest
+from xbackend._translate.verdicts import judge
+
+# With no answers in float64 to fall back on, another processor's rounding must not fail a load.
+_SLACK = 20
+
+
+def load_translated(directory: str | os.PathLike[str], *, check: bool = True) -> Any:
+    """Build the model in a folder that `translate` wrote, with its weights. Local.
+
+    This runs the folder's source, so load only folders that you trust. It needs the target
+    framework alone, and leaves the random generators as they were.
+
+    Args:
+        directory: The folder.
+        check: Whether to hold a second copy of the model to the original's recorded answers first.
+
+    Returns:
+        A native model of the target framework, in the mode that the original was in.
+
+    Raises:
+        ValueError: The folder is no translation, is damaged, or fails the check.
+
+    Example:
+        In a process that uses Paddle:
+
+        >>> twin = xbackend.load_translated("twin")  # doctest: +SKIP
+    """
+    folder = as_path(directory, "directory")
+    if not isinstance(check, bool):
+        raise InvalidTypeError(f"check must be True or False, not {check!r}.")
+    manifest = read_manifest(folder)
+    xb = backend_named(one_of("The folder's target", manifest["target"], catalogue().descriptors))
+    runtime = runtime_of(xb)
+    runtime.require("generation")
+    with xb.preserve_rng():
+        try:
+            failure = None
+            if check:
+                answers = Answers.decode((folder / ANSWERS).read_bytes())
+                slack = _SLACK if manifest.get("checked") and not answers.wide else 1
+                failure = judge(runtime, folder, answers, slack).failure
+            if failure is None:
+                return runtime.hooks.xb_load_translation(folder=folder)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise InvalidValueError(
+                f"The translation in {folder} cannot be loaded: {describe_error(error)}. Restore "
+                "its files, or translate the model again."
+            ) from error
+    edited = ", ".join(edited_files(folder, manifest))
+    advice = f"If you changed {edited} on purpose, pass check=False." if edited else ""
+    raise InvalidValueError(
+        f"The translation in {folder} does not give the original's answers. {failure} "
+        f"{advice or 'Do not train with it.'}"
+    )
