@@ -1,0 +1,274 @@
+"""Places that a user names: a local path, or a URL that fsspec reaches."""
+
+from __future__ import annotations
+
+import os
+import random
+import re
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from xbackend._base.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    NotFoundError,
+    StorageError,
+    UnavailableError,
+    UnsupportedError,
+    describe_error,
+)
+
+_Value = TypeVar("_Value")
+
+# pathlib turns "s3://bucket" into "s3:/bucket". One letter is a Windows drive.
+_SCHEME = re.compile(r"((?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+):[/\\]")
+_LOGIN = re.compile(r"(?<=:/)(/?)([^/@:]*:[^@]*|[^/@]*)@")
+_PLACEHOLDER = re.compile(r"\$\{?[A-Za-z_]\w*\}?|\{[A-Za-z_]\w*\}")
+_SECRET_OPTION = re.compile(r"(?i)key|secret|token|pass|credential|auth|sas|connection_string")
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
+_PAUSES = (0.2, 0.5, 1.0, 3.0, 8.0)
+_IN_MEMORY_BYTES = 16 << 20
+
+
+def locate(
+    place: object, name: str = "path", storage_options: Mapping[str, Any] | None = None
+) -> Path | Url:
+    """Return the path or the URL that the argument `name` stands for."""
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise InvalidTypeError(
+            f"storage_options must be a dict, not a {type(storage_options).__name__}."
+        )
+    text = _text_of(place, name)
+    if _SCHEME.match(text):
+        return Url.parse(text, name, storage_options or {})
+    if storage_options:
+        raise InvalidValueError(
+            f"storage_options are for a URL such as s3://bucket/run, and {text} is a local path. "
+            "Leave them out."
+        )
+    return _expanded(text, name)
+
+
+def local_path(place: object, name: str = "path") -> Path:
+    """Return the path that the argument `name` stands for, and refuse a URL."""
+    text = _text_of(place, name)
+    if _SCHEME.match(text):
+        raise UnsupportedError(
+            f"{name} must be a local path, and {_redacted(text)} is a URL. Use a local or mounted "
+            "folder here; Checkpoints, save_weights, load_weights and read_weights take URLs."
+        )
+    return _expanded(text, name)
+
+
+def _text_of(place: object, name: str) -> str:
+    if not isinstance(place, str | os.PathLike):
+        raise InvalidTypeError(f"{name} must be a str or a Path, not {type(place).__name__}.")
+    return re.sub(r"^file:(//)?(?=/)", "", os.fsdecode(place))
+
+
+def _expanded(text: str, name: str) -> Path:
+    _warn_of_placeholder(text, name)
+    return Path(text).expanduser()
+
+
+def _warn_of_placeholder(text: str, name: str) -> None:
+    if found := _PLACEHOLDER.search(text):
+        fix = "os.path.expandvars" if found[0][0] == "$" else "an f-string, or build on run.dir"
+        warnings.warn(
+            f"{name} has an unexpanded {found[0]} in it, so {text} is taken literally. Use {fix}.",
+            stacklevel=5,
+        )
+
+
+def _redacted(text: str) -> str:
+    return _LOGIN.sub(r"\1", text).partition("?")[0]
+
+
+def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets_in(value)
+        elif isinstance(value, str) and _SECRET_OPTION.search(str(key)):
+            yield value
+
+
+class Url:
+    """A file or a folder in an object store. `str` shows it without its credentials.
+
+    Every call retries what may be a passing failure, and then raises `StorageError`.
+    Only what the server says is absent raises `NotFoundError`.
+    """
+
+    def __init__(self, root: str, options: Mapping[str, Any], names: tuple[str, ...] = ()) -> None:
+        self.root = root
+        self._options = dict(options)
+        self._names = names
+
+    @classmethod
+    def parse(cls, text: str, name: str, options: Mapping[str, Any]) -> Url:
+        """Check that `text` is a URL whose package is installed."""
+        if "://" not in text:
+            raise InvalidValueError(
+                f"{name} is {_redacted(text)}, a URL that has lost a slash, as it does in a "
+                "pathlib.Path. Pass the URL as a str."
+            )
+        _warn_of_placeholder(_redacted(text), name)
+        url = cls(text.rstrip("/"), options)
+        url._connect()
+        return url
+
+    def __str__(self) -> str:
+        return "/".join((_redacted(self.root), *self._names))
+
+    __repr__ = __str__
+
+    def __truediv__(self, name: str) -> Url:
+        return Url(self.root, self._options, (*self._names, name))
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def parent(self) -> Url:
+        if self._names:
+            return Url(self.root, self._options, self._names[:-1])
+        address, mark, query = self.root.partition("?")
+        return Url(address.rpartition("/")[0] + mark + query, self._options)
+
+    def listing(self) -> dict[str, int | None]:
+        """Return the size of each file in this folder, and None for each folder in it."""
+
+        def list_all(files: Any, path: str) -> dict[str, int | None]:
+            files.invalidate_cache()
+            return {
+                entry["name"].rstrip("/").rpartition("/")[2]: (
+                    None if entry["type"] == "directory" else entry["size"]
+                )
+                for entry in files.ls(path, detail=True)
+                if entry["name"].strip("/") != path.strip("/")
+            }
+
+        try:
+            return self._attempt("list", list_all)
+        except NotFoundError:  # An object store has no empty folders.
+            return {}
+
+    def size(self) -> int | None:
+        """Return the size of this file, or None if it is a folder."""
+        info = self._attempt("find", lambda files, path: files.info(path))
+        return None if info["type"] == "directory" else int(info["size"])
+
+    def read_bytes(self) -> bytes:
+        """Return the whole file."""
+        return bytes(self._attempt("read", lambda files, path: files.cat_file(path)))
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        """Return a run of bytes that the file is known to have."""
+
+        def read(files: Any, path: str) -> bytes:
+            data = files.cat_file(path, start=start, end=stop)
+            if len(data) != stop - start:
+                raise OSError(f"{len(data)} of {stop - start} bytes arrived")
+            return bytes(data)
+
+        return self._attempt("read", read)
+
+    def download(self, target: Path) -> None:
+        """Copy this file to a local one."""
+        self._attempt("read", lambda files, path: files.get_file(path, str(target)))
+
+    def write(self, pieces: Iterable[bytes | memoryview]) -> None:
+        """Create or replace this file. In an object store it appears whole or not at all."""
+        # An fsspec stream publishes what it has when it is closed by an error, and cannot be sent
+        # again. So all the pieces are collected first: in memory, or else in a temporary file.
+        rest, head = iter(pieces), bytearray()
+        for piece in rest:
+            head += piece
+            if len(head) > _IN_MEMORY_BYTES:
+                break
+        else:
+            self._attempt("write", lambda files, path: files.pipe_file(path, bytes(head)))
+            return
+        with tempfile.TemporaryDirectory(prefix="xbackend-") as folder:
+            staged = Path(folder, "upload")
+            with staged.open("wb") as stream:
+                stream.write(head)
+                stream.writelines(rest)
+            self._attempt("write", lambda files, path: files.put_file(str(staged), path))
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Delete files of this folder. Those that are gone already do no harm."""
+        for name in names:
+            with suppress(NotFoundError):
+                (self / name)._attempt("delete", lambda files, path: files.rm_file(path))
+
+    def _connect(self) -> tuple[Any, str]:
+        scheme = self.root.partition(":")[0]
+        try:
+            from fsspec.core import url_to_fs
+
+            # A cached listing would hide what another process has written since.
+            options = {"use_listings_cache": False} if scheme in _PACKAGES else {}
+            files, path = url_to_fs(self.root, **options | self._options)
+        except ImportError as error:
+            raise UnavailableError(
+                f"{self} is a URL, which needs a package that is missing ({error}). Run: "
+                f"pip install 'xbackend[remote]' {_PACKAGES.get(scheme, '')}".rstrip()
+            ) from None
+        except Exception as error:
+            raise InvalidValueError(
+                f"Cannot use {self}: {self._scrubbed(error)}. Check the URL and storage_options."
+            ) from None
+        return files, "/".join((path.rstrip("/"), *self._names))
+
+    def _attempt(self, verb: str, action: Callable[[Any, str], _Value]) -> _Value:
+        files, path = self._connect()
+        pauses = list(_PAUSES)
+        while True:
+            # botocore draws its own pauses from the program's generator.
+            state = random.getstate()
+            try:
+                return action(files, path)
+            except Exception as error:
+                # The library's error is not chained, since it may quote a credential.
+                words = self._scrubbed(error)
+                code = str(getattr(error.__cause__, "response", ""))
+                if isinstance(error, FileNotFoundError) and "NoSuchBucket" not in code:
+                    raise NotFoundError(f"{self} does not exist.") from None
+                if not (pauses and _may_pass(error)):
+                    raise StorageError(
+                        f"Could not {verb} {self}: {words.rstrip('.')}. Check the URL, the "
+                        "credentials and the network."
+                    ) from None
+            finally:
+                if threading.current_thread() is threading.main_thread():
+                    random.setstate(state)
+            time.sleep(pauses.pop(0))
+
+    def _scrubbed(self, error: Exception) -> str:
+        words = describe_error(error)
+        login = _LOGIN.search(self.root)
+        secrets = [*_secrets_in(self._options), self.root.partition("?")[2]]
+        secrets += login[2].split(":", 1) if login else []
+        secrets += [v for k, v in os.environ.items() if re.match(r"AWS_.*(KEY|TOKEN)", k)]
+        for secret in sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True):
+            words = words.replace(secret, "***") if len(secret) > 3 else words
+        return re.sub(r"(?<=\S)\?\S+", "", _LOGIN.sub(r"\1", words))
+
+
+def _may_pass(error: Exception) -> bool:
+    lasting = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+    mistaken = (TypeError, ValueError, NotImplementedError)
+    return not isinstance(error, lasting + mistaken) and "Credential" not in type(error).__name__
