@@ -6,7 +6,11 @@ Names load on first use, so importing this package imports no framework and no n
 import importlib as _importlib
 import typing as _typing
 
-__version__ = "0.1.0"
+from xbackend import _old_paths
+
+__version__ = "0.2.0"
+
+_old_paths.register()
 
 if _typing.TYPE_CHECKING:
     from xbackend import hookspecs, monitor, schedules
@@ -14,6 +18,7 @@ if _typing.TYPE_CHECKING:
     from xbackend._backend.selection import available, get
     from xbackend._base.devices import Device
     from xbackend._base.errors import UnsupportedError, XBackendError
+    from xbackend._base.mappings import flatten
     from xbackend._base.seeds import derive_seed
     from xbackend._checkpoints import Checkpoints, Restored
     from xbackend._cluster.launchers import Topology, topology
@@ -46,6 +51,7 @@ __all__ = [
     "available",
     "compare",
     "derive_seed",
+    "flatten",
     "get",
     "hookimpl",
     "hookspecs",
@@ -69,6 +75,7 @@ _HOMES = {
         "_base.devices": "Device",
         "_base.errors": "UnsupportedError XBackendError",
         "_cluster.launchers": "Topology topology",
+        "_base.mappings": "flatten",
         "_base.seeds": "derive_seed",
         "_checkpoints": "Checkpoints Restored",
         "_data": "Loader as_dataset repeat shard",

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
 import logging
 import random
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from xbackend._base.arguments import real_number, whole_number
-from xbackend._base.errors import InvalidTypeError
+from xbackend._base.errors import InvalidTypeError, WaitTimeoutError
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _LOG = logging.getLogger("xbackend.retry")
@@ -27,6 +30,7 @@ def retry(
     delay: float = 1.0,
     max_delay: float = 32.0,
     deadline: float | None = None,
+    timeout: float | None = None,
 ) -> Callable[[_F], _F]:
     """Return a decorator that calls a function, plain or async, again when it fails. Local.
 
@@ -40,6 +44,17 @@ def retry(
         max_delay: The longest back-off, in seconds.
         deadline: No attempt starts later than this many seconds after the first. A running one
             is not interrupted.
+        timeout: The seconds after which an attempt fails with a `TimeoutError`, which is retried
+            whatever `on` says. An async function is cancelled. A plain one runs in a thread of its
+            own, which Python cannot stop: it is left behind, and may overlap the next attempt.
+
+    Example:
+        >>> answers = iter([None, "data"])
+        >>> @xbackend.retry(on=AttributeError, delay=0, timeout=60)
+        ... def fetch():
+        ...     return next(answers).upper()
+        >>> fetch()
+        'DATA'
     """
     if callable(attempts):
         raise InvalidTypeError("retry needs parentheses: write @retry(), or @retry(on=OSError).")
@@ -52,6 +67,8 @@ def retry(
         real_number("max_delay", max_delay, at_least=0),
         None if deadline is None else real_number("deadline", deadline, at_least=0),
     )
+    limit = None if timeout is None else real_number("timeout", timeout, above=0)
+    errors = (*errors, _AttemptTimeoutError)
 
     def decorate(function: _F) -> _F:
         name = getattr(function, "__qualname__", repr(function))
@@ -67,7 +84,9 @@ def retry(
             tries = _Tries(policy, name)
             while True:
                 try:
-                    return function(*args, **kwargs)
+                    if limit is None:
+                        return function(*args, **kwargs)
+                    return _within(limit, name, functools.partial(function, *args, **kwargs))
                 except errors as error:
                     if (wait := tries.wait_after(error)) is None:
                         raise
@@ -79,7 +98,9 @@ def retry(
             tries = _Tries(policy, name)
             while True:
                 try:
-                    return await function(*args, **kwargs)
+                    if limit is None:
+                        return await function(*args, **kwargs)
+                    return await _await_within(limit, name, function(*args, **kwargs))
                 except errors as error:
                     if (wait := tries.wait_after(error)) is None:
                         raise
@@ -89,6 +110,46 @@ def retry(
         return cast(_F, functools.wraps(function)(wrapper))
 
     return decorate
+
+
+class _AttemptTimeoutError(WaitTimeoutError):
+    """One attempt took longer than `timeout`."""
+
+
+def _too_slow(name: str, limit: float) -> _AttemptTimeoutError:
+    return _AttemptTimeoutError(
+        f"{name} did not return within {limit:g} s. If it needs longer, raise retry(timeout=...)."
+    )
+
+
+def _within(limit: float, name: str, call: Callable[[], Any]) -> Any:
+    outcome: Future[Any] = Future()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # A daemon, unlike an executor's thread, does not keep the process from exiting.
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(attempt,), daemon=True)
+    thread.start()
+    thread.join(min(limit, threading.TIMEOUT_MAX))
+    if not outcome.done():
+        raise _too_slow(name, limit)
+    return outcome.result()
+
+
+async def _await_within(limit: float, name: str, call: Awaitable[Any]) -> Any:
+    import asyncio
+
+    task = asyncio.ensure_future(call)
+    try:
+        return await asyncio.wait_for(task, limit)
+    except asyncio.TimeoutError:
+        if not task.cancelled():  # the function's own error
+            raise
+        raise _too_slow(name, limit) from None
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 import asyncio
 import random
+import threading
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from xbackend import _retrying
+import xbackend
+from programs import python
+from xbackend import _retry
 from xbackend._base.errors import XBackendError
 from xbackend._retry import retry
 
@@ -15,7 +18,7 @@ def waits(monkeypatch):
     """The sleeps asked for, on a clock that only they advance."""
     slept = []
     clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept))
-    monkeypatch.setattr(_retrying, "time", clock)
+    monkeypatch.setattr(_retry, "time", clock)
     return slept
 
 
@@ -103,3 +106,49 @@ def test_coroutines_are_retried():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(XBackendError, match=message):
         call()
+
+
+def test_an_attempt_that_hangs_is_retried_whatever_on_says():
+    release, calls = threading.Event(), []
+
+    @xbackend.retry(on=KeyError, delay=0, timeout=0.5)
+    def fetch():
+        calls.append(1)
+        return release.wait() if len(calls) == 1 else "data"
+
+    assert (fetch(), len(calls)) == ("data", 2)
+    with pytest.raises(TimeoutError, match="wait did not return within 0.01 s") as caught:
+        xbackend.retry(2, delay=0, timeout=0.01)(release.wait)()
+    assert isinstance(caught.value, xbackend.XBackendError)
+    release.set()
+
+
+def test_a_timeout_keeps_the_functions_own_error():
+    with pytest.raises(ZeroDivisionError):
+        xbackend.retry(on=KeyError, timeout=60)(lambda: 1 / 0)()
+
+
+def test_an_async_attempt_is_cancelled():
+    cancelled = []
+
+    @xbackend.retry(2, on=KeyError, delay=0, timeout=0.01)
+    async def fetch():
+        try:
+            await asyncio.sleep(60)
+        finally:
+            cancelled.append(1)
+
+    with pytest.raises(TimeoutError, match="did not return"):
+        asyncio.run(fetch())
+    assert len(cancelled) == 2
+
+
+def test_a_hung_attempt_does_not_keep_the_process_alive():
+    source = """
+        import time, xbackend
+        try:
+            xbackend.retry(1, timeout=0.01)(time.sleep)(3600)
+        except TimeoutError:
+            print("gave up")
+    """
+    assert python(source) == "gave up\n"

@@ -64,7 +64,8 @@ def take_apart(node: Any) -> Parts:
     return _open_record(node)
 
 
-def _attributes(node: Any) -> dict[str, Any]:
+def attributes_of(node: Any) -> dict[str, Any]:
+    """Return what an object keeps in its slots and its dict."""
     found: dict[str, Any] = {}
     for name in copyreg._slotnames(type(node)):  # type: ignore[attr-defined]
         with suppress(AttributeError):
@@ -94,7 +95,7 @@ def _steps(attributes: Mapping[str, Any]) -> list[tuple[Any, Any]]:
 
 
 def _open_record(node: Any) -> Parts:
-    fields = _attributes(node)
+    fields = attributes_of(node)
 
     def build(values: list[Any], _: list[Any]) -> Any:
         return _with_attributes(_blank(node), dict(zip(fields, values, strict=True)))
@@ -106,7 +107,7 @@ def _open_built_in(node: Any) -> Parts:
     base: Any = next(base for base in _BUILT_IN if isinstance(node, base))
     is_dict = isinstance(node, dict)
     items = dict(base.items(node) if is_dict else enumerate(base.__iter__(node)))
-    attributes = {} if type(node) is base else _attributes(node)
+    attributes = {} if type(node) is base else attributes_of(node)
     own_namespace = is_dict and bool(attributes) and getattr(node, "__dict__", None) is node
     # Attribute dicts and Hugging Face's outputs keep each item as an attribute too.
     mirrors = [name for name, value in attributes.items() if items.get(name, items) is value]
@@ -148,7 +149,7 @@ def _open_wrapper(node: Any) -> Parts:
     """Open a mapping or a sequence that is no built-in, such as a UserDict."""
     is_mapping = isinstance(node, Mapping)
     items = dict(node.items() if is_mapping else enumerate(node))
-    extras = _attributes(node)
+    extras = attributes_of(node)
 
     def holds_the_items(value: Any) -> bool:
         if not isinstance(value, Mapping if is_mapping else (list, tuple, deque)):
@@ -168,7 +169,7 @@ def _open_wrapper(node: Any) -> Parts:
         if attributes and any(new is not extras[name] for name, new in attributes.items()):
             return _with_attributes(_blank(node), attributes)  # the items derive from these
         new = type(node)(dict(zip(items, values, strict=True)) if is_mapping else values)
-        made = _attributes(new)
+        made = attributes_of(new)
         return _with_attributes(new, {k: v for k, v in attributes.items() if k not in made})
 
     return Parts(contents, _steps(extras), build)

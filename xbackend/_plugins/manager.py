@@ -44,6 +44,7 @@ class Plugins(NamedTuple):
     hooks: Hooks
     capabilities: frozenset[str]
     extensions: dict[str, str]
+    implemented: frozenset[str]
 
 
 def load_plugins(name: str, descriptor: Descriptor, *, core: bool = True) -> Plugins:
@@ -79,7 +80,8 @@ def load_plugins(name: str, descriptor: Descriptor, *, core: bool = True) -> Plu
         if is_plain and implementation.plugin_name not in descriptor.hooks:
             _notice_steps(implementation)
     callers = {hook: _quickest(caller) for hook, caller in vars(manager.hook).items()}
-    return Plugins(cast(Hooks, SimpleNamespace(**callers)), capabilities, extensions)
+    implemented = frozenset(hook for hook in callers if getattr(manager.hook, hook).get_hookimpls())
+    return Plugins(cast(Hooks, SimpleNamespace(**callers)), capabilities, extensions, implemented)
 
 
 def _register(manager: pluggy.PluginManager, plugin: object, label: str) -> None:

@@ -22,6 +22,7 @@ class Loaded(NamedTuple):
     hooks: Hooks
     capabilities: frozenset[str]
     extensions: dict[str, str]
+    implemented: frozenset[str]
     tensor_types: tuple[type, ...]
     model_types: tuple[type, ...]
 

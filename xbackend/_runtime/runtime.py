@@ -68,6 +68,10 @@ class Runtime:
                 f"{', '.join(sorted(self.capabilities))}. Use a backend that does."
             )
 
+    def implements(self, hook: str) -> bool:
+        """Tell whether the backend or an extension implements a hook."""
+        return hook in self.loaded.implemented
+
     def wrapper_chain(self, model: Any) -> Iterator[Any]:
         """Yield `model`, then what it wraps, and so on."""
         for _ in range(MAX_DEPTH + 1):
