@@ -28,6 +28,7 @@ if _typing.TYPE_CHECKING:
     from xbackend._run import Run, to_json
     from xbackend._runtime.identity import WorkerInfo
     from xbackend._trace import Comparison, Trace, compare, trace
+    from xbackend._translate import Translation, load_translated, translate
     from xbackend._weights import LoadReport, load_weights, read_weights, save_weights
     from xbackend.hookspecs import Descriptor, hookimpl
 
@@ -44,6 +45,7 @@ __all__ = [
     "Run",
     "Topology",
     "Trace",
+    "Translation",
     "UnsupportedError",
     "WorkerInfo",
     "XBackendError",
@@ -55,6 +57,7 @@ __all__ = [
     "get",
     "hookimpl",
     "hookspecs",
+    "load_translated",
     "load_weights",
     "monitor",
     "read_weights",
@@ -66,6 +69,7 @@ __all__ = [
     "to_json",
     "topology",
     "trace",
+    "translate",
 ]
 
 _SUBMODULES = ("hookspecs", "monitor", "schedules", "testing")
@@ -86,6 +90,7 @@ _HOMES = {
         "_retry": "retry",
         "_run": "Run to_json",
         "_trace": "Comparison Trace compare trace",
+        "_translate": "Translation load_translated translate",
         "_weights": "LoadReport load_weights read_weights save_weights",
         "hookspecs": "Descriptor hookimpl",
     }.items()

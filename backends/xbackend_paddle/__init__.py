@@ -5,12 +5,15 @@ from xbackend_paddle.importer import import_paddle
 
 DESCRIPTOR = Descriptor(
     framework="paddle",
-    hooks=[f"{__name__}.{group}" for group in ("core", "dist", "train", "data", "state")],
+    hooks=[
+        f"{__name__}.{group}" for group in ("core", "dist", "train", "data", "state", "generation")
+    ],
     api_version=2,
     priority=10,
     install_hint="pip install paddlepaddle",
     aliases=["paddlepaddle"],
     min_version="3.0",
     harness=f"{__name__}.harness:PaddleHarness",
+    generation=f"{__name__}.generation",
     importer=import_paddle,
 )

@@ -4,7 +4,9 @@ from xbackend import Descriptor
 
 DESCRIPTOR = Descriptor(
     framework="torch",
-    hooks=[f"{__name__}.{group}" for group in ("core", "dist", "train", "data", "state")],
+    hooks=[
+        f"{__name__}.{group}" for group in ("core", "dist", "train", "data", "state", "capture")
+    ],
     api_version=2,
     priority=20,
     install_hint="pip install torch",

@@ -80,7 +80,7 @@ class Backend:
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """The hook groups that it has, out of `core`, `dist`, `train`, `data` and `state`."""
+        """The hook groups that it has, such as `core`, `dist`, `train`, `data` and `state`."""
         return self._runtime.capabilities
 
     @property

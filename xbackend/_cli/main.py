@@ -17,6 +17,7 @@ _COMMANDS = {
     "run": "run_command",
     "inspect": "inspect_file",
     "convert": "convert",
+    "translate": "translate_command",
 }
 
 

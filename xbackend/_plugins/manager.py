@@ -22,6 +22,7 @@ from xbackend.hookspecs.dist import DistHooks
 from xbackend.hookspecs.run import RunHooks
 from xbackend.hookspecs.state import StateHooks
 from xbackend.hookspecs.train import TrainHooks
+from xbackend.hookspecs.translation import CaptureHooks, GenerationHooks
 
 GROUPS: dict[str, type] = {
     "core": CoreHooks,
@@ -29,12 +30,24 @@ GROUPS: dict[str, type] = {
     "train": TrainHooks,
     "data": DataHooks,
     "state": StateHooks,
+    "capture": CaptureHooks,
+    "generation": GenerationHooks,
 }
 
 _USABLE_ALONE = {"xb_accumulate"}  # `Metrics` needs it without the rest of the train group
 
 
-class Hooks(CoreHooks, DistHooks, TrainHooks, DataHooks, StateHooks, RunHooks, Protocol):
+class Hooks(
+    CoreHooks,
+    DistHooks,
+    TrainHooks,
+    DataHooks,
+    StateHooks,
+    CaptureHooks,
+    GenerationHooks,
+    RunHooks,
+    Protocol,
+):
     """Every hook of one backend. Call them with keyword arguments."""
 
 
