@@ -9,7 +9,7 @@ TEXT = {0: "batch", 1: "length"}
 
 
 def vision_libraries():
-    """Import torchvision and timm. A CUDA build of the first lacks two operators beside CPU torch."""
+    """Import torchvision and timm. Beside a CPU torch, the first lacks two of its operators."""
     try:
         import torchvision
     except RuntimeError:
@@ -98,6 +98,7 @@ def dcgan():
 
 
 def language(kind, config, **settings):
+    vision_libraries()  # which transformers imports, if it finds them
     import transformers
 
     return getattr(transformers, kind)(getattr(transformers, config)(vocab_size=50, **settings))

@@ -12,11 +12,12 @@ import numpy as np
 
 from xbackend._formats.copies import Array
 from xbackend._translate.summaries import NOISE
-from xbackend.hookspecs.graph import Graph, Input
+from xbackend.hookspecs.graph import Graph, Guard, Input
 
 _MOST_BYTES = 8192  # A larger input is stored as its first few values, which are then repeated.
 _FEW = 1021
 _MOST_TRIES = 2000
+_TINY = 3
 
 
 @dataclass
@@ -79,13 +80,39 @@ def seed_of(array: Array, shape: Sequence[int]) -> Array:
 
 def allowed(graph: Graph, sizes: Mapping[str, int], training: bool) -> bool:
     """Tell whether every guard of one mode holds."""
+    return all(_holds(each, sizes) for each in graph.guards if each.training == training)
+
+
+def _holds(guard: Guard, sizes: Mapping[str, int]) -> bool:
     try:
-        return all(each.condition.at(sizes) for each in graph.guards if each.training == training)
+        return bool(guard.condition.at(sizes))
     except ArithmeticError:
         return False
 
 
-def choose_cases(graph: Graph, example: Mapping[str, int]) -> list[Case]:
+def lift_guards(graph: Graph, example: Mapping[str, int]) -> list[dict[str, int]]:
+    """Drop the incidental guards that only tiny sizes break. Return those sizes, to be checked.
+
+    torch asks whether `length - 1` is 1 merely to work out a stride. That should not rule out a
+    length of 2, as long as the translation is seen to be right there.
+    """
+    tiny: dict[tuple[str, int], None] = {}
+    for guard in [each for each in graph.guards if each.incidental]:
+        broken = [
+            (name, size)
+            for name in guard.condition.names
+            for size in range(1, 2 * example[name] + 8)
+            if not _holds(guard, {**example, name: size})
+        ]
+        if broken and all(size <= _TINY for _, size in broken):
+            graph.guards.remove(guard)
+            tiny |= dict.fromkeys(broken)
+    return [{name: size} for name, size in tiny]
+
+
+def choose_cases(
+    graph: Graph, example: Mapping[str, int], extra: Sequence[Mapping[str, int]]
+) -> list[Case]:
     """Return the cases: a small batch, sizes of 1, larger sizes, and the example itself."""
     first = list(example)[:1]
     small = {name: [size] for name, size in example.items()}
@@ -97,7 +124,7 @@ def choose_cases(graph: Graph, example: Mapping[str, int]) -> list[Case]:
     cases: list[Case] = []
     for training in (True, False):
         usual = next(_allowed_among(graph, small, training), dict(example))
-        others = [{**usual, name: 1} for name in example]
+        others = [{**usual, name: 1} for name in example] + [{**usual, **each} for each in extra]
         others += itertools.islice(_allowed_among(graph, larger, training), 1)
         wanted = [
             Case("brief", usual, training, calls=2),
@@ -108,7 +135,8 @@ def choose_cases(graph: Graph, example: Mapping[str, int]) -> list[Case]:
             is_new = all((each.sizes, each.training) != (case.sizes, training) for each in cases)
             if is_new and allowed(graph, case.sizes, training):
                 cases.append(case)
-    return [Case("example", dict(example), training) for training in (False, True)] + cases
+    modes = [training for training in (False, True) if allowed(graph, example, training)]
+    return [Case("example", dict(example), training) for training in modes] + cases
 
 
 def _allowed_among(

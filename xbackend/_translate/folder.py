@@ -34,7 +34,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest = None
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         raise InvalidValueError(
-            f"{folder} is not a translation: it has no readable {MANIFEST} from xbackend.translate()."
+            f"{folder} is not a translation: it has no {MANIFEST} that xbackend wrote."
         )
     if manifest.get("version") != _VERSION:
         raise InvalidValueError(

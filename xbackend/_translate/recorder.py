@@ -10,7 +10,7 @@ from xbackend._formats.copies import Array
 from xbackend._runtime.runtime import Runtime
 from xbackend._translate.answers import Answers, Observed, Slot
 from xbackend._translate.arguments import Arguments
-from xbackend._translate.cases import Case, choose_cases, free_axes, seed_of, shape_at, sizes_in
+from xbackend._translate.cases import Case, seed_of, shape_at
 from xbackend._translate.examiner import Examiner
 from xbackend.hookspecs.graph import Graph, Stored
 from xbackend.hookspecs.translation import Subject
@@ -40,9 +40,8 @@ class Recorder:
         ]
         return hooks.xb_vet(model=self._model, examples=examples)
 
-    def record(self, graph: Graph, example: list[Array]) -> Answers:
-        """Choose the cases that the original can run, and record what it gives for them."""
-        cases = choose_cases(graph, sizes_in(free_axes(graph.inputs), example))
+    def record(self, graph: Graph, example: list[Array], cases: list[Case]) -> Answers:
+        """Record what the original gives for those of the cases that it can run."""
         usual = next((case.sizes for case in cases if case.role == "brief"), cases[0].sizes)
         pairs = zip(example, graph.inputs, strict=True)
         small = [seed_of(array, shape_at(given, usual)) for array, given in pairs]
@@ -54,8 +53,8 @@ class Recorder:
             if any(case.role == "brief" for case in answers.cases):
                 break
         else:
-            sizes = cases[0].sizes
-            answers.cases += [Case("brief", sizes, case.training, 2) for case in answers.cases[:2]]
+            examples = [case for case in answers.cases if case.role == "example"]
+            answers.cases += [Case("brief", case.sizes, case.training, 2) for case in examples]
         with self._runtime.hooks.xb_examine_original(model=self._model, wide=False) as subject:
             _list_tensors(graph, subject, answers)
             answers.narrow = self._run(subject, answers, False)

@@ -21,7 +21,14 @@ from xbackend._plugins.manager import Hooks, load_plugins
 from xbackend._translate import folder as folders
 from xbackend._translate.answers import Answers
 from xbackend._translate.arguments import Arguments
-from xbackend._translate.cases import allowed, free_axes, resized, sizes_in
+from xbackend._translate.cases import (
+    allowed,
+    choose_cases,
+    free_axes,
+    lift_guards,
+    resized,
+    sizes_in,
+)
 from xbackend._translate.checker import check_in_child
 from xbackend._translate.recorder import Recorder, named_tensors
 from xbackend._translate.verdicts import Verdict
@@ -107,13 +114,16 @@ def translate(
         captured = capture(roomy, free)
         graph = captured.graph
         sizes = sizes_in(free_axes(graph.inputs), example)
+        cases = choose_cases(
+            graph, sizes, lift_guards(graph, sizes_in(free_axes(graph.inputs), roomy))
+        )
         if not (allowed(graph, sizes, False) or allowed(graph, sizes, True)):
             raise UnsupportedError(
                 f"The model takes another path at the example's sizes, {sizes}, than at larger "
                 "ones. Give an example in which each free size is above 1, or pass dynamic={}."
             )
         sources = target.xb_generate(graph=graph, arguments=arguments.signature(graph.inputs))
-        answers = recorder.record(graph, example)
+        answers = recorder.record(graph, example, cases)
         for name, text in sources.items():
             write_atomically(staged / name, [text.encode()])
         _write_tensors(xb, captured, staged)

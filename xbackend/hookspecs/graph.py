@@ -193,11 +193,15 @@ class Argument(NamedTuple):
 
 
 class Guard(NamedTuple):
-    """A condition on the free sizes, the mode that needs it, and the code that it comes from."""
+    """A condition on the free sizes, the mode that needs it, and the code that it comes from.
+
+    It is `incidental` if an operator asked it, as to work out strides, and not the model's code.
+    """
 
     condition: Size
     training: bool
     place: str
+    incidental: bool = False
 
 
 @dataclass

@@ -17,9 +17,18 @@ INDENT = "    "
 
 _GLOBALS = "self ops nn paddle support math Path float32 build way leaked args kwargs"
 # What a Paddle layer, or a generated one, already has under a name without an underscore.
-_ATTRIBUTES = frozenset(
-    ["add_module", "add_parameter", "add_sublayer", "append", "apply", "astype", "backward", "bfloat16", "buffers", "children", "clear_gradients", "compute", "cpu", "create_parameter", "create_tensor", "create_variable", "cuda", "double", "eval", "expected", "extend", "extra_repr", "float", "forward", "full_name", "get_buffer", "get_extra_state", "get_parameter", "get_sublayer", "get_submodule", "half", "insert", "load_dict", "load_state_dict", "modules", "name", "named_buffers", "named_children", "named_modules", "named_parameters", "named_sublayers", "parameters", "register_buffer", "register_forward_hook", "register_forward_post_hook", "register_forward_pre_hook", "register_module", "register_parameter", "register_state_dict_hook", "requires_grad_", "set_dict", "set_state_dict", "set_sublayer", "set_submodule", "state_dict", "sublayers", "to", "to_static_state_dict", "train", "training", "type", "xpu", "zero_grad"]
-)
+_TAKEN = """
+add_module add_parameter add_sublayer append apply astype backward bfloat16 buffers children
+clear_gradients compute cpu create_parameter create_tensor create_variable cuda double eval expected
+extend extra_repr float float16 forward full full_name get_buffer get_extra_state get_parameter
+get_sublayer get_submodule half insert load_dict load_state_dict modules name named_buffers
+named_children named_modules named_parameters named_sublayers output_padding padding_idx parameters
+pop register_buffer register_forward_hook register_forward_post_hook register_forward_pre_hook
+register_module register_parameter register_state_dict_hook requires_grad_ set_dict set_state_dict
+set_sublayer set_submodule sharded_state_dict state_dict sublayers to to_static_state_dict train
+training type xpu zero_grad
+"""
+_ATTRIBUTES = frozenset(_TAKEN.split())
 
 
 class Names:

@@ -32,6 +32,7 @@ from xbackend_torch.capture.steps import Problems, Steps
 from xbackend_torch.capture.traces import Trace, export
 
 _ENDLESS = 2**60  # Slices without an end compare a size with the largest integer.
+_INTERNALS = str(Path(torch.__file__).with_name("_"))  # how its private modules' paths begin
 
 
 def capture(
@@ -70,7 +71,7 @@ def capture(
         }
         calls[mode] = Steps(trace, tree, Sizes(names), problems).run(example.labels)
         _prune(calls[mode], set())
-        guards += _guards(trace, Sizes(names), mode)
+        guards += dict.fromkeys(_guards(trace, names, mode))
     _refuse_unknown(tree, calls)
     return Capture(Graph(tree.root, calls, inputs, guards, [*dict.fromkeys(notes)]), tree.values)
 
@@ -88,28 +89,32 @@ def _fixed(trace: Trace, free: Sequence[Mapping[int, str]]) -> Iterator[tuple[in
                 yield index, axis, _place(causes[-1]) if causes else "an unknown place"
 
 
-def _place(guard: Any) -> str:
+def _source(guard: Any) -> Any:
     frame = getattr(getattr(guard, "sloc", None), "framework_loc", None)
-    if not hasattr(frame, "filename"):
-        return "an unknown place"
-    return f"{Path(frame.filename).name}:{frame.lineno}"  # type: ignore[union-attr]
+    return frame if hasattr(frame, "filename") else None
 
 
-def _guards(trace: Trace, sizes: Sizes, training: bool) -> Iterator[Guard]:
-    environment, seen = trace.fake_mode.shape_env, set()
+def _place(guard: Any) -> str:
+    frame = _source(guard)
+    return f"{Path(frame.filename).name}:{frame.lineno}" if frame else "an unknown place"
+
+
+def _guards(trace: Trace, names: Mapping[Any, str | int], training: bool) -> Iterator[Guard]:
+    environment, sizes = trace.fake_mode.shape_env, Sizes(names)
+    first = {name: symbol for symbol, name in reversed([*names.items()])}
+    same = {symbol: first[name] for symbol, name in names.items()}
     deferred = [each for listed in environment.deferred_runtime_asserts.values() for each in listed]
     for guard in [*environment.guards, *deferred]:
-        condition = guard.expr
-        if not condition.free_symbols <= sizes.names.keys():
+        condition = guard.expr.xreplace(same)
+        if not condition.free_symbols <= names.keys():
             continue  # It is about a size that depends on data, which the operators check.
         if isinstance(condition, (sympy.Ne, sympy.Lt, sympy.Le)) and any(
             side.is_Integer and side > _ENDLESS for side in condition.args
         ):
             continue
-        size = sizes.formula(condition)
-        if isinstance(size, Size) and size.formula != "{0} == {0}" and size not in seen:
-            seen.add(size)
-            yield Guard(size, training, _place(guard))
+        if isinstance(size := sizes.formula(condition), Size):
+            incidental = bool(_source(guard)) and _source(guard).filename.startswith(_INTERNALS)
+            yield Guard(size, training, _place(guard), incidental)
 
 
 def _prune(call: Call, live: set[Any]) -> None:

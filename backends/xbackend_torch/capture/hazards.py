@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import random
 import sys
@@ -193,7 +194,7 @@ def _untied(model: Any) -> Iterator[str]:
         elif isinstance(tensor, nn.Parameter) and tensor.numel():
             spans.append((tensor.data_ptr(), name))
     spans.sort()
-    for (start, first), (next_start, second) in zip(spans, spans[1:], strict=False):
+    for (start, first), (next_start, second) in itertools.pairwise(spans):
         if start == next_start:
             yield (
                 f"{first} and {second} are two parameters over the same memory. To tie them, "

@@ -91,6 +91,6 @@ def out_of_place(operator: Any) -> Any:
 
 
 def _inputs(operator: Any) -> list[tuple[str, str]]:
-    """The first argument's name does not count: it is `input` in dropout, and `self` in dropout_."""
+    """The first name does not count: it is `input` in dropout, and `self` in dropout_."""
     arguments = [each for each in private.schema(operator).arguments if not each.is_out]
     return [(each.name if index else "", str(each.type)) for index, each in enumerate(arguments)]

@@ -45,7 +45,7 @@ class _Tensor(NamedTuple):
 
 
 class Snapshot:
-    """A context in which a model works on CPU copies of its tensors, and after which it is as before.
+    """A context in which a model works on CPU copies of its tensors, and which undoes any change.
 
     It covers the layers' attributes to any depth, and the class attributes, globals and closure
     variables that their code names. Parameters on the CPU are copied only if `protect`.

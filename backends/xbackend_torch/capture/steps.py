@@ -55,6 +55,10 @@ def _fakes(nest: Any) -> Any:
     return mapped(lambda leaf: leaf.fake if isinstance(leaf, Handle) else leaf, nest)
 
 
+def _starts_dense(fake: Any) -> bool:
+    return bool(fake.is_contiguous() and fake.storage_offset() == 0)
+
+
 class Steps:
     """Turns one trace into the model's call."""
 
@@ -269,6 +273,8 @@ class Steps:
         }
         usual = operators.at_default(operator, plain)
         problems = self._problems(str(operator), {k: v for k, v in plain.items() if k not in usual})
+        if operator is _aten.as_strided.default and not _starts_dense(given["self"].fake):
+            problems = ["on a tensor that is not contiguous"]
         results = self._decomposed(operator, given, fake) if problems and not updated else None
         if results is None:
             results = self._emit(str(operator), plain, fake, tuple(problems), bool(updated))
