@@ -101,6 +101,9 @@ def _floats(make):
     yield partial(F.binary_cross_entropy, make(7, low=0, high=1).round(), make(7, low=0, high=1))
     yield partial(torch.eq, make(9) * 1e-12, 0)
     yield partial(F.embedding, labels.clamp(0), make(6, 3), padding_idx=2)
+    for mode in range(3):
+        bags = torch.tensor([1, 0, 3, 1, 2]), torch.tensor([0, 2, 2])
+        yield partial(aten.embedding_bag.default, x, *bags, False, mode)
     yield partial(aten.native_dropout.default, x, 0.0, True)
     for shape in ([6], [3, 6]):
         for weight, bias in itertools.product((make(shape), None), repeat=2):

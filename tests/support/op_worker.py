@@ -120,13 +120,13 @@ def export(request):
 
     class Call(paddle.nn.Layer):
         def forward(self, tensors):
-            return invoke(request, tensors)
+            # Paddle refuses to export an input that no output depends on.
+            return [*invoke(request, tensors), *map(paddle.assign, tensors)]
 
     with tempfile.TemporaryDirectory() as folder:
         paddle.jit.save(Call(), f"{folder}/model", [specs])
         outputs = paddle.jit.load(f"{folder}/model")(*map(paddle.to_tensor, arrays))
-    outputs = outputs if isinstance(outputs, (list, tuple)) else [outputs]
-    return {"exported": {"outputs": to_numpy(outputs)}}
+    return {"exported": {"outputs": to_numpy(outputs[: -len(arrays)])}}
 
 
 def as_if_on_a_gpu(request):

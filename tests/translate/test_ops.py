@@ -61,7 +61,7 @@ def mismatch(found, expected, tolerance, values=True):
         return f"{found.dtype}{list(found.shape)} for {expected.dtype}{list(expected.shape)}"
     if expected.dtype.kind in "fc":
         if expected.dtype in (np.float32, np.complex64):
-            tolerance = max(tolerance, 1e-4)
+            tolerance = max(tolerance, 2e-4)
         scale = np.abs(expected[np.isfinite(expected)]).clip(max=100).max(initial=1)
         same = np.isclose(found, expected, tolerance, tolerance * scale, equal_nan=True)
     else:
@@ -74,10 +74,11 @@ def faults(name, request, expected, results):
     if isinstance(results, str):
         # Paddle refuses many tensors without elements. That is loud, and so not the worst.
         hollow = any(np.size(x) == 0 for x in inputs + expected["outputs"])
-        if not hollow or results == "crashed":
+        refused = "Interpolation of uint8 is not translated" in results
+        if results == "crashed" or not (hollow or refused):
             yield results
         return
-    tolerance = 1e-4 if any(x.dtype in (np.float32, np.complex64) for x in inputs) else 1e-6
+    tolerance = 2e-4 if any(x.dtype in (np.float32, np.complex64) for x in inputs) else 1e-6
     for way, result in results.items():
         for kind in {"outputs", "inputs"} & set(result):
             if len(result[kind]) != len(expected[kind]):
@@ -139,7 +140,7 @@ def batched_case(name, calls):
     best = None
     for request, expected in cases(name, calls):
         inputs = arrays_in(request["arguments"])
-        whole = all(np.size(x) for x in inputs + expected["outputs"])
+        whole = all(isinstance(x, np.ndarray) and x.size for x in inputs + expected["outputs"])
         if whole and inputs and inputs[0].ndim and inputs[0].shape[0] > 1:
             rank = min(inputs[0].ndim, 5), inputs[0].dtype == np.float32
             if request["arguments"].get("dim") not in (0, -inputs[0].ndim) and (

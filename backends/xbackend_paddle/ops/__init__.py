@@ -7,8 +7,8 @@ alone. So all their top-level names share one namespace, and they follow these r
 - A function takes the argument names of the ATen schema. A dtype is a string such as "float32".
 - It gives torch's values, dtypes and gradients, and writes to none of its arguments. As in torch,
   the running statistics of a norm are the exception.
-- Under `paddle.jit.save` a free size is a 0-d tensor and not an int, so no function branches on a
-  size without asking `_known` first.
+- It reads sizes with `_shape`. Under `paddle.jit.save` a free size is a 0-d tensor and not an int,
+  so it branches on a size only after asking `_known`.
 """
 
 from xbackend_paddle.ops.catalog import Op, source, table

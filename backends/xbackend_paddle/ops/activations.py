@@ -9,7 +9,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from xbackend_paddle.ops.dtypes import _cast, _dtype, _floating, _is_float, _rank
+from xbackend_paddle.ops.dtypes import _cast, _dtype, _floating, _is_float, _rank, detach
 from xbackend_paddle.ops.logic import clamp, eq, ge, gt, le, masked_fill, where
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.reductions import all_true
@@ -142,5 +142,5 @@ def log_softmax(
 ) -> Tensor:
     # On the CPU, Paddle's own never goes below about -64, and its gradient takes quadratic time.
     x = _cast(self, "float32" if half_to_float else dtype)
-    shifted = x - paddle.max(x.detach(), dim, keepdim=True)
+    shifted = x - paddle.max(detach(x), dim, keepdim=True)
     return shifted - paddle.log(paddle.exp(shifted).sum(dim, keepdim=True))

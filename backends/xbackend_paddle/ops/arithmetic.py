@@ -14,6 +14,7 @@ from xbackend_paddle.ops.dtypes import (
     _is_number,
     _promoted,
     _result_dtype,
+    detach,
 )
 from xbackend_paddle.ops.elementary import trunc
 from xbackend_paddle.ops.factories import _flat
@@ -24,8 +25,11 @@ from xbackend_paddle.ops.sizes import _equals
 
 
 def _scalable(x: Tensor, other: object) -> bool:
-    """Whether Paddle's quick path for a tensor and a number gives what torch gives."""
-    return type(other) in (int, float) and _is_float(x)
+    """Whether Paddle's quick path for a tensor and a number gives what torch gives.
+
+    `paddle.jit.save` takes an output of the form `input + number` for the input itself.
+    """
+    return type(other) in (int, float) and _is_float(x) and paddle.in_dynamic_mode()
 
 
 def _alike(x: Tensor, other: Tensor) -> bool:
@@ -81,12 +85,12 @@ def div(self: Tensor, other: Tensor | float, rounding_mode: str | None = None) -
 
 def _truncated_quotient(x: Tensor, y: Tensor) -> Tensor:
     if _is_float(x):
-        return _flat(trunc(x.detach() / y.detach()), x + y)
+        return _flat(trunc(detach(x) / detach(y)), x + y)
     return paddle.floor_divide(x.abs(), y.abs()) * x.sign() * y.sign()
 
 
 def _floored_quotient(x: Tensor, y: Tensor) -> Tensor:
-    top, bottom = x.detach(), y.detach()
+    top, bottom = detach(x), detach(y)
     exact = top - paddle.remainder(top, bottom)
     if not _is_float(x):
         return _truncated_quotient(exact, bottom)
@@ -103,16 +107,16 @@ def _with_quotient_gradient(rest: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """Give `rest`, which is x minus a whole number of y, the gradient of that expression."""
     if x.stop_gradient and y.stop_gradient:
         return rest
-    times = paddle.round((x.detach() - rest) / y.detach())
-    return rest + (x - x.detach()) - times * (y - y.detach())
+    times = paddle.round((detach(x) - rest) / detach(y))
+    return rest + (x - detach(x)) - times * (y - detach(y))
 
 
 def _floored_rest(x: Tensor, y: Tensor) -> Tensor:
-    return _with_quotient_gradient(paddle.remainder(x.detach(), y.detach()), x, y)
+    return _with_quotient_gradient(paddle.remainder(detach(x), detach(y)), x, y)
 
 
 def _truncated_rest(x: Tensor, y: Tensor) -> Tensor:
-    rest = paddle.remainder(x.detach().abs(), y.detach().abs()) * x.detach().sign()
+    rest = paddle.remainder(detach(x).abs(), detach(y).abs()) * detach(x).sign()
     return _with_quotient_gradient(rest, x, y)
 
 
@@ -129,8 +133,8 @@ def fmod(self: Tensor, other: Tensor | float) -> Tensor:
 def _tensor_power(x: Tensor, y: Tensor) -> Tensor:
     if _is_float(x):
         # torch's gradient is 0 where the general formula would multiply 0 by infinity.
-        base = where(y == 0, x.detach(), x)
-        return paddle.pow(base, where((x == 0) & (y >= 0), y.detach(), y))
+        base = where(y == 0, detach(x), x)
+        return paddle.pow(base, where((x == 0) & (y >= 0), detach(y), y))
     # Paddle goes through a double, which loses digits, so square and multiply.
     result, square_, bits, two = paddle.ones_like(x * y), x, y.abs(), _cast(2, _dtype(y))
     for _ in range(8):  # past 2**8, all but 0, 1 and -1 have overflowed
@@ -162,7 +166,7 @@ def square(self: Tensor) -> Tensor:
 def atan2(self: Tensor, other: Tensor) -> Tensor:
     y, x = broadcast_tensors(_promoted([self, other], floating=True))
     origin = eq(y, 0) & eq(x, 0)  # where torch's gradient is 0
-    return paddle.atan2(where(origin, y.detach(), y), where(origin, x.detach(), x))
+    return paddle.atan2(where(origin, detach(y), y), where(origin, detach(x), x))
 
 
 @aten("addcmul")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from paddle import Tensor
 
+from xbackend_paddle.ops.dtypes import detach
 from xbackend_paddle.ops.factories import arange, full_like, new_zeros
 from xbackend_paddle.ops.indices import embedding, gather
 from xbackend_paddle.ops.logic import masked_fill, ne
@@ -12,6 +13,7 @@ from xbackend_paddle.ops.order import bucketize
 from xbackend_paddle.ops.pieces import constant_pad_nd, sliced
 from xbackend_paddle.ops.scatters import scatter_reduce
 from xbackend_paddle.ops.shapes import expand_as
+from xbackend_paddle.ops.sizes import _shape
 
 
 @aten(
@@ -31,22 +33,22 @@ def pooled_bags(
     padding_idx: int = -1,
 ) -> tuple[Tensor]:
     """Mode 0 sums, 1 averages and 2 takes the maximum. torch's other results serve its backward."""
-    count, rows = offsets.shape[0], embedding(weight, indices)
-    bags = bucketize(arange(indices.shape[0]), offsets, right=True) - 1
+    count, rows = _shape(offsets)[0], embedding(weight, indices)
+    bags = bucketize(arange(_shape(indices)[0]), offsets, right=True) - 1
     if padding_idx >= 0:
         bags = masked_fill(bags, indices == padding_idx, count)  # a spare bag, which is cut off
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.unsqueeze(1)
     empty, places = (
-        new_zeros(weight, [count + 1, weight.shape[1]]),
+        new_zeros(weight, [count + 1, _shape(weight)[1]]),
         expand_as(bags.unsqueeze(1), rows),
     )
     if mode == 2:
         # The first of the rows that tie takes the whole gradient.
-        best = scatter_reduce(empty, 0, places, rows.detach(), "amax", include_self=False)
-        order = expand_as(arange(rows.shape[0]).unsqueeze(1), rows)
-        order = masked_fill(order, ne(rows, gather(best, 0, places)), rows.shape[0])
-        first = scatter_reduce(full_like(empty, rows.shape[0], "int64"), 0, places, order, "amin")
+        best = scatter_reduce(empty, 0, places, detach(rows), "amax", include_self=False)
+        order = expand_as(arange(_shape(rows)[0]).unsqueeze(1), rows)
+        order = masked_fill(order, ne(rows, gather(best, 0, places)), _shape(rows)[0])
+        first = scatter_reduce(full_like(empty, _shape(rows)[0], "int64"), 0, places, order, "amin")
         pooled = gather(constant_pad_nd(rows, [0, 0, 0, 1]), 0, first)
     else:
         pooled = scatter_reduce(empty, 0, places, rows, ("sum", "mean")[mode], include_self=False)
@@ -66,7 +68,7 @@ def embedding_bag(
     padding_idx: int | None,
 ) -> tuple[Tensor]:
     """Here a negative `padding_idx` counts from the end, and does not mean that there is none."""
-    row = -1 if padding_idx is None else padding_idx % weight.shape[0]
+    row = -1 if padding_idx is None else padding_idx % _shape(weight)[0]
     return pooled_bags(
         weight, indices, offsets, False, mode, False, per_sample_weights, include_last_offset, row
     )

@@ -17,6 +17,12 @@ _HEADER = '''\
 
 from __future__ import annotations
 '''
+_FOOTER = """\
+# Under paddle.jit.save these run as they stand. Its rewriting of their source would break some.
+for _value in list(globals().values()):
+    if getattr(_value, "__globals__", None) is globals():
+        paddle.jit.not_to_static(_value)
+"""
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ def source(overloads: Iterable[str]) -> str:
     """The text of a module with these ops and all that they call. It needs only Paddle."""
     definitions = _definitions()
     needed: set[str] = set()
-    waiting = [table()[overload].name for overload in overloads]
+    waiting = ["paddle", *(table()[overload].name for overload in overloads)]
     while waiting:
         name = waiting.pop()
         if name in definitions and name not in needed:
@@ -102,7 +108,7 @@ def source(overloads: Iterable[str]) -> str:
 
     imports = sorted(texts(ast.Import)) + sorted(texts(ast.ImportFrom))
     top = "\n".join([_HEADER, *imports, "", *texts(ast.Assign)]).rstrip()
-    return "\n\n\n".join([top, *texts(ast.FunctionDef)]) + "\n"
+    return "\n\n\n".join([top, *texts(ast.FunctionDef), _FOOTER])
 
 
 def _described(function: ast.FunctionDef, mark: ast.Call) -> Op:

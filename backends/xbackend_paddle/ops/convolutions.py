@@ -8,9 +8,12 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from xbackend_paddle.ops.dtypes import _INTEGERS, _cast, _dtype, _floating, _rank
+from xbackend_paddle.ops.factories import arange, new_zeros
 from xbackend_paddle.ops.marker import aten
-from xbackend_paddle.ops.pieces import constant_pad_nd
-from xbackend_paddle.ops.sizes import _along, _each
+from xbackend_paddle.ops.pieces import constant_pad_nd, sliced
+from xbackend_paddle.ops.scatters import index_add
+from xbackend_paddle.ops.shapes import reshape
+from xbackend_paddle.ops.sizes import _along, _each, _product, _shape, sym_numel
 
 
 @aten("convolution")
@@ -51,7 +54,7 @@ def conv(
     gaps = _each(dilation, count)
     if isinstance(padding, str):
         # Paddle's "same" ignores the dilation.
-        spans = [gaps[i] * (weight.shape[2 + i] - 1) * (padding == "same") for i in range(count)]
+        spans = [gaps[i] * (_shape(weight)[2 + i] - 1) * (padding == "same") for i in range(count)]
         margins = [span // 2 for span in spans]
         input = constant_pad_nd(input, [each for span in spans[::-1] for each in (0, span % 2)])
     else:
@@ -122,14 +125,16 @@ def col2im(
     padding: Sequence[int],
     stride: Sequence[int],
 ) -> Tensor:
-    if _rank(self) == 2:
-        return col2im(
-            self.unsqueeze(0), output_size, kernel_size, dilation, padding, stride
-        ).squeeze(0)
-    size, kernel, steps, margins, gaps = [
-        _each(each, 2) for each in (output_size, kernel_size, stride, padding, dilation)
-    ]
-    return _cast(F.fold(_floating(self), size, kernel, steps, margins, gaps), _dtype(self))
+    """The adjoint of `im2col`. Paddle's `fold` takes no free batch size."""
+    size, kernel = _each(output_size, 2), _each(kernel_size, 2)
+    area, shape = _product(size), _shape(self)
+    # Numbered from 1, so that 0 collects what falls in the padding.
+    numbers = reshape(arange(area + 1, 1, dtype="float64"), [1, *size])
+    places = _cast(im2col(numbers, kernel, dilation, padding, stride), "int64")
+    planes = [*shape[:-2], shape[-2] // _product(kernel)]
+    patches = reshape(self, [*planes, sym_numel(places)])
+    totals = index_add(new_zeros(self, [*planes, area + 1]), -1, places, patches)
+    return reshape(sliced(totals, -1, 1), [*planes, *size])
 
 
 def _doubles(tensors: Sequence[Tensor | None]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import paddle
@@ -81,6 +82,8 @@ def _filled(size: Sequence[int], value: Tensor | float, dtype: str) -> Tensor:
         return paddle.expand(_cast(value, dtype), list(size))
     if dtype == "bool":
         return paddle.full(list(size), bool(value), dtype)
+    if value != value:  # `paddle.jit.load` cannot read a constant that is NaN
+        return paddle.full(list(size), math.inf, dtype) * 0.0
     return paddle.full(list(size), int(value) if dtype in _INTEGERS else value, dtype)
 
 
@@ -120,4 +123,14 @@ def type_as(self: Tensor, other: Tensor, non_blocking: bool = False, copy: bool 
 
 @aten("item", "_local_scalar_dense")
 def item(self: Tensor) -> Tensor | float:
-    return self.item() if paddle.in_dynamic_mode() else self.detach().reshape([])
+    return self.item() if paddle.in_dynamic_mode() else detach(self).reshape([])
+
+
+@aten("detach")
+def detach(self: Tensor) -> Tensor:
+    if paddle.in_dynamic_mode():
+        return self.detach()
+    # In an exported program Paddle's `detach` shares memory that a later op may overwrite.
+    duplicate = paddle.assign(self)
+    duplicate.stop_gradient = True
+    return duplicate

@@ -19,7 +19,7 @@ from xbackend_paddle.ops.dtypes import (
 )
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.shapes import broadcast_tensors, expand
-from xbackend_paddle.ops.sizes import _along, _equals
+from xbackend_paddle.ops.sizes import _along, _equals, _shape
 
 
 @aten("full")
@@ -73,7 +73,7 @@ def new_ones(self: Tensor, size: Sequence[int], dtype: str | None = None) -> Ten
 
 @aten("full_like")
 def full_like(self: Tensor, fill_value: float, dtype: str | None = None) -> Tensor:
-    return new_full(self, self.shape, fill_value, dtype)
+    return new_full(self, _shape(self), fill_value, dtype)
 
 
 @aten("zeros_like", "empty_like")
@@ -88,7 +88,7 @@ def ones_like(self: Tensor, dtype: str | None = None) -> Tensor:
 
 @aten("fill.Scalar", "fill.Tensor")
 def fill(self: Tensor, value: Tensor | float) -> Tensor:
-    return _flat(expand(_cast(value, _dtype(self)), self.shape), self)
+    return _flat(expand(_cast(value, _dtype(self)), _shape(self)), self)
 
 
 @aten("zero")

@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor
 
 from xbackend_paddle.ops.arithmetic import div, mul, remainder, rsub
-from xbackend_paddle.ops.dtypes import _cast, _dtype, _rank
+from xbackend_paddle.ops.dtypes import _cast, _dtype, _rank, detach
 from xbackend_paddle.ops.elementary import floor, rounded
 from xbackend_paddle.ops.factories import arange, fill
 from xbackend_paddle.ops.images import _cubic
@@ -15,7 +15,7 @@ from xbackend_paddle.ops.logic import clamp, eq, ge, le, lt, masked_fill, where
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.pieces import select
 from xbackend_paddle.ops.shapes import movedim
-from xbackend_paddle.ops.sizes import _along, _equals
+from xbackend_paddle.ops.sizes import _along, _equals, _shape
 
 
 def _pixel(grid: Tensor, size: int, align_corners: bool) -> Tensor:
@@ -33,7 +33,7 @@ def _brought_inside(at: Tensor, size: int, padding_mode: int, align_corners: boo
         low, span = (0.0, size - 1) if align_corners else (-0.5, size)
         if not _equals(span, 0):
             distance = where(at < low, low - at, at - low)
-            turns = floor(div(distance.detach(), span))
+            turns = floor(div(detach(distance), span))
             rest = distance - mul(turns, span)
             at = where(eq(remainder(turns, 2), 0), rest, rsub(rest, span)) + low
     return masked_fill(masked_fill(at, le(at, 0), 0), ge(at, size - 1), size - 1)
@@ -44,13 +44,13 @@ def _taps(
 ) -> list[tuple[Tensor, Tensor]]:
     """The pixels on one axis that each point reads, and their weights."""
     if mode == 2:
-        below = floor(at.detach())
+        below = floor(detach(at))
         pixels = [below + offset for offset in (-1, 0, 1, 2)]
         return [(_brought_inside(each, size, padding, align), _cubic(at - each)) for each in pixels]
     at = _brought_inside(at, size, padding, align)
     if mode == 1:
-        return [(rounded(at.detach()), fill(at, 1))]
-    below = floor(at.detach())
+        return [(rounded(detach(at)), fill(at, 1))]
+    below = floor(detach(at))
     return [(below, below + 1 - at), (below + 1, at - below)]
 
 
@@ -59,8 +59,8 @@ def grid_sample(
     input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> Tensor:
     """Mode 0 is linear, 1 the nearest, and 2 cubic. Paddle's own differs from torch's."""
-    sizes, count = list(input.shape)[2:], _rank(input) - 2
-    corners = [([_along(arange(input.shape[0]), 0, count + 1)], _cast(1, _dtype(grid)))]
+    sizes, count = _shape(input)[2:], _rank(input) - 2
+    corners = [([_along(arange(_shape(input)[0]), 0, count + 1)], _cast(1, _dtype(grid)))]
     for axis, size in enumerate(sizes):
         at = _pixel(select(grid, -1, count - 1 - axis), size, align_corners)
         taps = [

@@ -9,14 +9,14 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from xbackend_paddle.ops.arithmetic import add, floor_divide, mul
-from xbackend_paddle.ops.dtypes import _cast, _dtype, _rank
+from xbackend_paddle.ops.dtypes import _cast, _dtype, _is_float, _rank
 from xbackend_paddle.ops.factories import arange
 from xbackend_paddle.ops.logic import clamp, masked_fill, minimum, where
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.pieces import index_select
 from xbackend_paddle.ops.pools import _largest_at
 from xbackend_paddle.ops.shapes import _repeated, flatten, movedim, reshape, unsqueeze
-from xbackend_paddle.ops.sizes import _along, _each, _known
+from xbackend_paddle.ops.sizes import _along, _each, _known, _shape
 
 
 @aten("adaptive_avg_pool1d")
@@ -42,7 +42,7 @@ def adaptive_avg_pool3d(self: Tensor, output_size: Sequence[int]) -> Tensor:
 def adaptive_max_pool(self: Tensor, output_size: Sequence[int]) -> tuple[Tensor, Tensor]:
     count, places = len(output_size), _cast(0, "int64")
     for i in range(count):
-        size, parts = self.shape[i - count], output_size[i]
+        size, parts = _shape(self)[i - count], output_size[i]
         bounds = mul(arange(parts), size).unsqueeze(1)
         first, last = floor_divide(bounds, parts), floor_divide(add(bounds, size - 1), parts)
         # A window shorter than the longest repeats its last place.
@@ -59,7 +59,7 @@ def _targets(
     """For each spatial axis: the axis, its new size, and the step in x between two outputs."""
     dtype, targets = "float64" if _dtype(x) == "float64" else "float32", []
     for axis in range(2, _rank(x)):
-        size = x.shape[axis]
+        size = _shape(x)[axis]
         if factors is None:
             assert output_size is not None
             wanted = output_size[axis - 2]
@@ -80,7 +80,7 @@ def _nearest(
     x: Tensor, output_size: Sequence[int] | None, factors: Sequence[float] | None, shift: float
 ) -> Tensor:
     for axis, wanted, step in _targets(x, output_size, factors):
-        size = x.shape[axis]
+        size = _shape(x)[axis]
         if (
             _known([size, wanted])
             and wanted % size == 0
@@ -134,8 +134,9 @@ def _interpolated(
     x: Tensor, targets: list[tuple[int, int, Tensor]], align_corners: bool, cubic: bool
 ) -> Tensor:
     """Interpolate one axis at a time. Paddle's own differs in scale factors and in precision."""
+    _require_float(x)
     for axis, wanted, step in targets:
-        size, places = x.shape[axis], arange(wanted, dtype=_dtype(step))
+        size, places = _shape(x)[axis], arange(wanted, dtype=_dtype(step))
         stride = _step(size, wanted, step, align_corners)
         centres = places * stride if align_corners else (places + 0.5) * stride - 0.5
         terms = []
@@ -184,8 +185,9 @@ def upsample_bicubic(
 def _antialiased(
     x: Tensor, targets: list[tuple[int, int, Tensor]], align_corners: bool, cubic: bool
 ) -> Tensor:
+    _require_float(x)
     for axis, wanted, step in targets:
-        size, dtype = x.shape[axis], _dtype(step)
+        size, dtype = _shape(x)[axis], _dtype(step)
         stride = _step(size, wanted, step, align_corners)
         centres = (arange(wanted, dtype=dtype) + 0.5) * stride
         distance = (arange(size, dtype=dtype).unsqueeze(1) + 0.5 - centres) / clamp(stride, 1)
@@ -217,3 +219,8 @@ def upsample_bicubic_antialiased(
     return _antialiased(
         input, _targets(input, output_size, scale_factors), align_corners, cubic=True
     )
+
+
+def _require_float(x: Tensor) -> None:
+    if not _is_float(x):
+        raise NotImplementedError(f"Interpolation of {_dtype(x)} is not translated: cast to float")

@@ -9,7 +9,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from xbackend_paddle.ops.arithmetic import add, mul
-from xbackend_paddle.ops.dtypes import _cast, _dtype, _is_float, _rank
+from xbackend_paddle.ops.dtypes import _cast, _dtype, _is_float, _rank, detach
 from xbackend_paddle.ops.factories import arange, new_zeros, zeros
 from xbackend_paddle.ops.logic import where
 from xbackend_paddle.ops.marker import aten
@@ -22,7 +22,16 @@ from xbackend_paddle.ops.shapes import (
     unsqueeze,
     view_as,
 )
-from xbackend_paddle.ops.sizes import _along, _axis, _equals, _product, _vector_at_least, sym_numel
+from xbackend_paddle.ops.sizes import (
+    _along,
+    _axis,
+    _equals,
+    _known,
+    _product,
+    _shape,
+    _vector_at_least,
+    sym_numel,
+)
 
 
 @aten("embedding", refuse={"scale_grad_by_freq": [True], "sparse": [True]})
@@ -33,14 +42,16 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    if _is_float(weight) and _rank(indices):
+    if _is_float(weight) and _rank(indices) and _known(_shape(weight)):
         rows = F.embedding(indices, weight)
     else:
-        rows = reshape(index_select(weight, 0, flatten(indices)), [*indices.shape, weight.shape[1]])
+        rows = reshape(
+            index_select(weight, 0, flatten(indices)), [*_shape(indices), _shape(weight)[1]]
+        )
     if padding_idx < 0 or weight.stop_gradient:
         return rows
     # Paddle's padding row reads as zeros. torch's keeps its values, and only has no gradient.
-    return where(unsqueeze(indices == padding_idx, -1), rows.detach(), rows)
+    return where(unsqueeze(indices == padding_idx, -1), detach(rows), rows)
 
 
 def _spelled_out(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -60,7 +71,7 @@ def _addressed(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], 
     spelled = _spelled_out(indices)
     axes = [axis for axis, each in enumerate(spelled) if each is not None]
     places = [_cast(spelled[axis], "int64") for axis in axes]
-    places = [where(at < 0, add(at, x.shape[axes[i]]), at) for i, at in enumerate(places)]
+    places = [where(at < 0, add(at, _shape(x)[axes[i]]), at) for i, at in enumerate(places)]
     adjacent = axes[-1] - axes[0] == len(axes) - 1
     return axes, stack(broadcast_tensors(places), -1), axes[0] if adjacent else 0
 
@@ -69,9 +80,9 @@ def _addressed(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], 
 def indexed(self: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     axes, coordinates, place = _addressed(self, indices)
     source = movedim(self, axes, list(range(len(axes))))
-    outer = list(coordinates.shape)[:-1]
+    outer = _shape(coordinates)[:-1]
     picked = paddle.gather_nd(source, reshape(coordinates, [_product(outer), len(axes)]))
-    picked = reshape(picked, outer + list(source.shape)[len(axes) :])
+    picked = reshape(picked, outer + _shape(source)[len(axes) :])
     return movedim(picked, list(range(len(outer))), list(range(place, place + len(outer))))
 
 
@@ -80,7 +91,7 @@ def _coordinates(dim: int, index: Tensor) -> list[Tensor]:
     places = _vector_at_least(index)
     rank, axis = _rank(places), _axis(places, dim)
     return [
-        places if each == axis else _along(arange(places.shape[each]), each, rank)
+        places if each == axis else _along(arange(_shape(places)[each]), each, rank)
         for each in range(rank)
     ]
 
@@ -88,14 +99,14 @@ def _coordinates(dim: int, index: Tensor) -> list[Tensor]:
 @aten("gather", refuse={"sparse_grad": [True]})
 def gather(self: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     if _equals(sym_numel(index), 0):
-        return new_zeros(self, index.shape)
+        return new_zeros(self, _shape(index))
     return view_as(indexed(_vector_at_least(self), _coordinates(dim, index)), index)
 
 
 @aten("nonzero")
 def nonzero(self: Tensor) -> Tensor:
-    found = paddle.nonzero(_vector_at_least(_cast(self.detach(), "bool")))
-    return found if _rank(self) else zeros([found.shape[0], 0], "int64")
+    found = paddle.nonzero(_vector_at_least(_cast(detach(self), "bool")))
+    return found if _rank(self) else zeros([_shape(found)[0], 0], "int64")
 
 
 @aten("nonzero_numpy", "where")
@@ -111,7 +122,7 @@ def masked_select(self: Tensor, mask: Tensor) -> Tensor:
 
 def _diagonal_indices(x: Tensor, offset: int, dim1: int, dim2: int) -> list[Tensor]:
     row, column = max(-offset, 0), max(offset, 0)
-    rows, columns = x.shape[dim1] - row, x.shape[dim2] - column
+    rows, columns = _shape(x)[dim1] - row, _shape(x)[dim2] - column
     steps = arange(_at_least_zero(rows - _at_least_zero(rows - columns)))
     return [steps + row, steps + column]
 

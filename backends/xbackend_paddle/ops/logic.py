@@ -16,11 +16,12 @@ from xbackend_paddle.ops.dtypes import (
     _promoted,
     _result_dtype,
     _wide,
+    detach,
 )
 from xbackend_paddle.ops.factories import arange
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.shapes import broadcast_tensors, flatten, unsqueeze
-from xbackend_paddle.ops.sizes import _known
+from xbackend_paddle.ops.sizes import _known, _shape
 
 
 @aten("lt.Tensor", "lt.Scalar")
@@ -45,7 +46,7 @@ def ge(self: Tensor, other: Tensor | float) -> Tensor:
 
 def _compared(kernel: Callable[..., Tensor], first: Tensor, second: Tensor | float) -> Tensor:
     x, y = _promoted([first, second])
-    return kernel(x.detach(), y.detach())
+    return kernel(detach(x), detach(y))
 
 
 @aten("eq.Tensor", "eq.Scalar")
@@ -62,7 +63,7 @@ def ne(self: Tensor, other: Tensor | float) -> Tensor:
 
 @aten("logical_and")
 def logical_and(self: Tensor, other: Tensor) -> Tensor:
-    return paddle.logical_and(_cast(self.detach(), "bool"), _cast(other.detach(), "bool"))
+    return paddle.logical_and(_cast(detach(self), "bool"), _cast(detach(other), "bool"))
 
 
 @aten("bitwise_and.Tensor", "bitwise_and.Scalar", "__and__.Tensor", "__and__.Scalar")
@@ -73,7 +74,7 @@ def bitwise_and(self: Tensor, other: Tensor | int) -> Tensor:
 
 @aten("logical_or")
 def logical_or(self: Tensor, other: Tensor) -> Tensor:
-    return paddle.logical_or(_cast(self.detach(), "bool"), _cast(other.detach(), "bool"))
+    return paddle.logical_or(_cast(detach(self), "bool"), _cast(detach(other), "bool"))
 
 
 @aten("bitwise_or.Tensor", "bitwise_or.Scalar", "__or__.Tensor", "__or__.Scalar")
@@ -84,7 +85,7 @@ def bitwise_or(self: Tensor, other: Tensor | int) -> Tensor:
 
 @aten("logical_xor")
 def logical_xor(self: Tensor, other: Tensor) -> Tensor:
-    return paddle.logical_xor(_cast(self.detach(), "bool"), _cast(other.detach(), "bool"))
+    return paddle.logical_xor(_cast(detach(self), "bool"), _cast(detach(other), "bool"))
 
 
 @aten("bitwise_xor.Tensor", "bitwise_xor.Scalar", "__xor__.Tensor", "__xor__.Scalar")
@@ -95,7 +96,7 @@ def bitwise_xor(self: Tensor, other: Tensor | int) -> Tensor:
 
 @aten("logical_not")
 def logical_not(self: Tensor) -> Tensor:
-    return paddle.logical_not(_cast(self.detach(), "bool"))
+    return paddle.logical_not(_cast(detach(self), "bool"))
 
 
 @aten("bitwise_not")
@@ -105,17 +106,17 @@ def bitwise_not(self: Tensor) -> Tensor:
 
 @aten("isnan")
 def isnan(self: Tensor) -> Tensor:
-    return paddle.isnan(_floating(self.detach()))
+    return paddle.isnan(_floating(detach(self)))
 
 
 @aten("isinf")
 def isinf(self: Tensor) -> Tensor:
-    return paddle.isinf(_floating(self.detach()))
+    return paddle.isinf(_floating(detach(self)))
 
 
 @aten("isfinite")
 def isfinite(self: Tensor) -> Tensor:
-    return paddle.isfinite(_floating(self.detach()))
+    return paddle.isfinite(_floating(detach(self)))
 
 
 @aten("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
@@ -135,7 +136,7 @@ def masked_fill(self: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
 
 def _covers(x: Tensor, mask: Tensor) -> bool:
     """Whether the mask is known to broadcast to the shape of x."""
-    shape, inner = list(x.shape), list(mask.shape)
+    shape, inner = _shape(x), _shape(mask)
     if not 0 < len(inner) <= len(shape) or not _known(shape + inner):
         return False
     return all(inner[axis] in (1, shape[axis]) for axis in range(-len(inner), 0))
@@ -199,13 +200,13 @@ def triu(self: Tensor, diagonal: int = 0) -> Tensor:
 
 
 def _diagonal_numbers(x: Tensor) -> Tensor:
-    return arange(x.shape[-1]).unsqueeze(0) - arange(x.shape[-2]).unsqueeze(1)
+    return arange(_shape(x)[-1]).unsqueeze(0) - arange(_shape(x)[-2]).unsqueeze(1)
 
 
 def _gradient_only(x: Tensor, chosen: Tensor) -> Tensor:
     """Zeros, whose gradient goes to the chosen elements of x."""
     kept = masked_fill(x, ~(chosen & isfinite(x)), 0)
-    return kept - kept.detach()
+    return kept - detach(kept)
 
 
 @aten("isin.Tensor_Tensor")

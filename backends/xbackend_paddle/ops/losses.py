@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from xbackend_paddle.ops.activations import log_sigmoid, log_softmax
 from xbackend_paddle.ops.arithmetic import add, div, lerp, mul, rsub, square, sub, xlogy
-from xbackend_paddle.ops.dtypes import _cast, _dtype, _is_float, _rank
+from xbackend_paddle.ops.dtypes import _cast, _dtype, _is_float, _rank, detach
 from xbackend_paddle.ops.elementary import absolute, exp
 from xbackend_paddle.ops.factories import ones_like
 from xbackend_paddle.ops.logic import clamp, lt, masked_fill, where
@@ -15,7 +15,7 @@ from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.pieces import index_select
 from xbackend_paddle.ops.reductions import logsumexp, mean, summed
 from xbackend_paddle.ops.shapes import movedim, reshape, view_as
-from xbackend_paddle.ops.sizes import _along, sym_numel
+from xbackend_paddle.ops.sizes import _along, _shape, sym_numel
 
 
 def _total(losses: Tensor, reduction: int) -> Tensor:
@@ -34,7 +34,7 @@ def _picked(scores: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, 
     ignored = labels == ignore_index
     classes = masked_fill(labels, ignored, 0)
     rows = movedim(scores, _class_axis(scores), -1)
-    rows = reshape(rows, [sym_numel(target), rows.shape[-1]])
+    rows = reshape(rows, [sym_numel(target), _shape(rows)[-1]])
     # This kernel, unlike `gather`, refuses a negative class as torch does.
     return view_as(paddle.index_sample(rows, reshape(classes, [-1, 1])), target), classes, ignored
 
@@ -50,7 +50,7 @@ def _weighted_total(losses: Tensor, shares: Tensor, ignored: Tensor, reduction: 
 def _shares(weight: Tensor | None, classes: Tensor, like: Tensor) -> Tensor:
     if weight is None:
         return ones_like(like)
-    return view_as(index_select(weight.detach(), 0, classes), classes)
+    return view_as(index_select(detach(weight), 0, classes), classes)
 
 
 @aten("nll_loss", "nll_loss2d", "nll_loss_nd")
@@ -87,7 +87,7 @@ def cross_entropy(
     if _is_float(target):
         smoothed = add(
             target * (1 - label_smoothing),
-            div(_cast(label_smoothing, _dtype(target)), self.shape[axis]),
+            div(_cast(label_smoothing, _dtype(target)), _shape(self)[axis]),
         )
         return _total(-summed(mul(logs, smoothed), axis), reduction)
     picked, classes, ignored = _picked(logs, target, ignore_index)
@@ -124,10 +124,10 @@ def smooth_l1_loss(self: Tensor, target: Tensor, reduction: int = 1, beta: float
 def binary_cross_entropy(
     self: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1
 ) -> Tensor:
-    p = self.detach()
+    p = detach(self)
     losses = (target - 1) * clamp(paddle.log1p(-p), -100) - target * clamp(paddle.log(p), -100)
     # torch bounds the gradient otherwise than the value, so that it is not 0 at a wrong certainty.
-    losses = losses + (self - p) * ((p - target.detach()) / clamp(p * (1 - p), 1e-12))
+    losses = losses + (self - p) * ((p - detach(target)) / clamp(p * (1 - p), 1e-12))
     return _total(losses if weight is None else losses * weight, reduction)
 
 

@@ -13,12 +13,13 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from xbackend_paddle.ops.arithmetic import add, mul
-from xbackend_paddle.ops.dtypes import _cast, _dtype, _promoted, _rank
+from xbackend_paddle.ops.dtypes import _cast, _dtype, _promoted, _rank, detach
 from xbackend_paddle.ops.factories import _flat, ones_like
 from xbackend_paddle.ops.logic import lt, masked_fill, where
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.order import argsort
 from xbackend_paddle.ops.shapes import broadcast_tensors
+from xbackend_paddle.ops.sizes import _shape
 
 
 def draw_uniform(shape: Sequence[int], dtype: str) -> Tensor:
@@ -41,12 +42,12 @@ def randn(size: Sequence[int], dtype: str | None = None) -> Tensor:
 
 @aten("rand_like", random=True)
 def rand_like(self: Tensor, dtype: str | None = None) -> Tensor:
-    return rand(self.shape, dtype or _dtype(self))
+    return rand(_shape(self), dtype or _dtype(self))
 
 
 @aten("randn_like", random=True)
 def randn_like(self: Tensor, dtype: str | None = None) -> Tensor:
-    return randn(self.shape, dtype or _dtype(self))
+    return randn(_shape(self), dtype or _dtype(self))
 
 
 @aten("randint", "randint.low", random=True)
@@ -57,7 +58,7 @@ def randint(high: int, size: Sequence[int], low: int = 0, dtype: str | None = "i
 
 @aten("randint_like", "randint_like.low_dtype", random=True)
 def randint_like(self: Tensor, high: int, low: int = 0, dtype: str | None = None) -> Tensor:
-    return randint(high, self.shape, low, dtype or _dtype(self))
+    return randint(high, _shape(self), low, dtype or _dtype(self))
 
 
 @aten("randperm", random=True)
@@ -78,7 +79,7 @@ def normal_like(self: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
 @aten("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor", random=True)
 def normal(mean: Tensor | float, std: Tensor | float = 1.0) -> Tensor:
     centre, spread = broadcast_tensors(_promoted([mean, std]))
-    return _flat((randn_like(centre) * spread + centre).detach(), centre + spread)
+    return _flat(detach(randn_like(centre) * spread + centre), centre + spread)
 
 
 @aten("exponential", random=True)
@@ -92,7 +93,7 @@ def _chosen(size: Sequence[int], chance: Tensor | float) -> Tensor:
 
 @aten("bernoulli", "bernoulli.p", "bernoulli.Tensor", random=True)
 def bernoulli(self: Tensor, p: Tensor | float | None = None) -> Tensor:
-    return _cast(_chosen(self.shape, self if p is None else p), _dtype(self))
+    return _cast(_chosen(_shape(self), self if p is None else p), _dtype(self))
 
 
 def _thinned(x: Tensor, kept: Tensor, p: float) -> Tensor:
@@ -108,12 +109,12 @@ def dropout(input: Tensor, p: float, train: bool) -> Tensor:
 def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return input, ones_like(input, "bool")
-    kept = _chosen(input.shape, 1 - p)
+    kept = _chosen(_shape(input), 1 - p)
     return _thinned(input, kept, p), kept
 
 
 def _channel_shape(x: Tensor) -> list[int]:
-    return list(x.shape)[:2] + [1] * (_rank(x) - 2)
+    return _shape(x)[:2] + [1] * (_rank(x) - 2)
 
 
 @aten("feature_dropout", random=["p", "train"])
@@ -132,7 +133,7 @@ def _alpha_thinned(x: Tensor, size: Sequence[int], p: float) -> Tensor:
 
 @aten("alpha_dropout", random=["p", "train"])
 def alpha_dropout(input: Tensor, p: float, train: bool) -> Tensor:
-    return _alpha_thinned(input, input.shape, p) if train and p else input
+    return _alpha_thinned(input, _shape(input), p) if train and p else input
 
 
 @aten("feature_alpha_dropout", random=["p", "train"])

@@ -9,13 +9,13 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from xbackend_paddle.ops.arithmetic import lerp, mul
-from xbackend_paddle.ops.dtypes import _cast, _dtype, _join, _rank
+from xbackend_paddle.ops.dtypes import _cast, _dtype, _join, _rank, detach
 from xbackend_paddle.ops.elementary import absolute
 from xbackend_paddle.ops.factories import new_zeros, ones_like, zeros, zeros_like
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.reductions import _count, mean, var, var_mean, vector_norm
 from xbackend_paddle.ops.shapes import flatten, reshape, view_as
-from xbackend_paddle.ops.sizes import _along, _axis, _equals, _known, _product
+from xbackend_paddle.ops.sizes import _along, _axis, _equals, _known, _product, _shape
 
 
 def _moments(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor]:
@@ -73,7 +73,7 @@ def native_layer_norm(
     bias: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    centre, spread = _moments(input.detach(), list(range(-len(normalized_shape), 0)), eps)
+    centre, spread = _moments(detach(input), list(range(-len(normalized_shape), 0)), eps)
     return layer_norm(input, normalized_shape, weight, bias, eps), centre, spread
 
 
@@ -91,7 +91,7 @@ def rms_norm(
 
 
 def _grouped(x: Tensor, groups: int) -> Tensor:
-    shape = list(x.shape)
+    shape = _shape(x)
     return reshape(x, [shape[0], groups, _product(shape[1:]) // groups])
 
 
@@ -106,7 +106,7 @@ def group_norm(
 ) -> Tensor:
     # Paddle's own has a wrong gradient when there is no weight.
     groups = _grouped(input, num_groups)
-    return _affine(view_as(layer_norm(groups, [groups.shape[2]], eps=eps), input), weight, bias)
+    return _affine(view_as(layer_norm(groups, [_shape(groups)[2]], eps=eps), input), weight, bias)
 
 
 @aten("native_group_norm")
@@ -149,10 +149,10 @@ def batch_norm(
     eps: float,
     cudnn_enabled: bool = True,
 ) -> Tensor:
-    axes, channels = [0, *range(2, _rank(input))], [input.shape[1]]
+    axes, channels = [0, *range(2, _rank(input))], [_shape(input)[1]]
     native = 0 <= eps <= 1e-3 and _rank(input) <= 5 and _known(channels)
     if not training:
-        centre, variance = _cast(running_mean, None).detach(), _cast(running_var, None).detach()
+        centre, variance = detach(running_mean), detach(running_var)
     elif native:
         # With a momentum of 0, the kernel writes the batch's statistics here.
         dtype = _join(_dtype(input), "float32")
@@ -169,8 +169,8 @@ def batch_norm(
         result = _affine(_affine(input, None, -centre), paddle.rsqrt(variance + eps), None)
         result = _affine(result, weight, bias)
     if training:
-        unbiased = _unbiased(variance.detach(), _count(input, axes))
-        _track(running_mean, centre.detach(), momentum)
+        unbiased = _unbiased(detach(variance), _count(input, axes))
+        _track(running_mean, detach(centre), momentum)
         _track(running_var, unbiased, momentum)
     return result
 
@@ -194,7 +194,7 @@ def native_batch_norm(
     result = batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)
     if not training:
         return result, new_zeros(input, [0]), new_zeros(input, [0])
-    centre, spread = _moments(input.detach(), [0, *range(2, _rank(input))], eps)
+    centre, spread = _moments(detach(input), [0, *range(2, _rank(input))], eps)
     return result, centre.flatten(), spread.flatten()
 
 
@@ -213,10 +213,10 @@ def instance_norm(
     if not use_input_stats:
         return batch_norm(input, weight, bias, running_mean, running_var, False, momentum, eps)
     if running_mean is not None or running_var is not None:
-        variance, centre = var_mean(flatten(input.detach(), 2), [2])
+        variance, centre = var_mean(flatten(detach(input), 2), [2])
         _track(running_mean, centre.mean(0), momentum)
         _track(running_var, variance.mean(0), momentum)
-    return group_norm(input, input.shape[1], weight, bias, eps)
+    return group_norm(input, _shape(input)[1], weight, bias, eps)
 
 
 @aten("_weight_norm")

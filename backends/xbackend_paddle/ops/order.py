@@ -7,7 +7,7 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
-from xbackend_paddle.ops.dtypes import _cast, _dtype, _is_float, _promoted, _rank, _wide
+from xbackend_paddle.ops.dtypes import _cast, _dtype, _is_float, _promoted, _rank, _wide, detach
 from xbackend_paddle.ops.factories import arange
 from xbackend_paddle.ops.indices import gather
 from xbackend_paddle.ops.logic import isnan, where
@@ -24,7 +24,7 @@ def _position(kernel: Callable[..., Tensor], x: Tensor, dim: int | None, keepdim
     if dim is None:
         found = _position(kernel, flatten(x), 0, False)
         return reshape(found, [1] * _rank(x)) if keepdim else found
-    found = kernel(_wide(x.detach()), dim, keepdim=keepdim)
+    found = kernel(_wide(detach(x)), dim, keepdim=keepdim)
     if not _is_float(x):
         return found
     missing = isnan(x)
@@ -66,7 +66,7 @@ def argsort(
 ) -> Tensor:
     if _rank(self) == 0:
         return _cast(0, "int64")
-    return paddle.argsort(_wide(self.detach()), dim, descending=descending, stable=True)
+    return paddle.argsort(_wide(detach(self)), dim, descending=descending, stable=True)
 
 
 @aten("sort", "sort.stable")
@@ -83,7 +83,7 @@ def topk(
     """The result is always sorted. torch promises no order among ties, nor without `sorted`."""
     if _rank(self) == 0:
         return self, _cast(0, "int64")
-    return _with_values(self, dim, paddle.topk(_wide(self.detach()), k, dim, largest)[1])
+    return _with_values(self, dim, paddle.topk(_wide(detach(self)), k, dim, largest)[1])
 
 
 @aten("searchsorted.Tensor")
@@ -95,7 +95,7 @@ def searchsorted(
     side: str | None = None,
 ) -> Tensor:
     bounds, x = [
-        _wide(each.detach()) for each in _promoted([sorted_sequence, _vector_at_least(self)])
+        _wide(detach(each)) for each in _promoted([sorted_sequence, _vector_at_least(self)])
     ]
     return view_as(paddle.searchsorted(bounds, x, out_int32, right or side == "right"), self)
 
@@ -118,7 +118,7 @@ def repeated_positions(repeats: Tensor, output_size: int | None = None) -> Tenso
 def cummax(self: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     if _rank(self) == 0:
         return self, _cast(0, "int64")
-    return _with_values(self, dim, paddle.cummax(_wide(self.detach()), _axis(self, dim))[1])
+    return _with_values(self, dim, paddle.cummax(_wide(detach(self)), _axis(self, dim))[1])
 
 
 @aten("bincount")

@@ -13,17 +13,17 @@ from xbackend_paddle.ops.factories import arange
 from xbackend_paddle.ops.logic import clamp, ne, where
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.shapes import flatten, movedim, reshape, unsqueeze, view_as
-from xbackend_paddle.ops.sizes import _axis, _equals, _known, _resized
+from xbackend_paddle.ops.sizes import _axis, _equals, _known, _resized, _shape
 
 
 @aten("cat", "concat", "concatenate")
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     dtype = _result_dtype(tensors)
     # torch passes over an empty vector, whatever the rank of the others.
-    parts = [x for x in tensors if not (_rank(x) == 1 and _equals(x.shape[0], 0))]
+    parts = [x for x in tensors if not (_rank(x) == 1 and _equals(_shape(x)[0], 0))]
     if not parts:
         return _cast(tensors[0], dtype)
-    parts = [x for x in parts if not _equals(x.shape[dim], 0)] or parts[:1]
+    parts = [x for x in parts if not _equals(_shape(x)[dim], 0)] or parts[:1]
     return paddle.concat([_cast(x, dtype) for x in parts], dim)
 
 
@@ -47,7 +47,7 @@ def _place(index: int | None, size: int, default: int) -> int:
 def sliced(
     self: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
-    axis, size = _axis(self, dim), self.shape[dim]
+    axis, size = _axis(self, dim), _shape(self)[dim]
     if _known([each for each in (size, start, end, step) if each is not None]):
         first, last = _place(start, size, 0), _place(end, size, size)
         if first >= last:
@@ -64,7 +64,7 @@ def sliced(
 
 @aten("narrow")
 def narrow(self: Tensor, dim: int, start: int, length: int) -> Tensor:
-    first = _place(start, self.shape[dim], 0)
+    first = _place(start, _shape(self)[dim], 0)
     return sliced(self, dim, first, first + length)
 
 
@@ -87,7 +87,7 @@ def split_with_sizes(self: Tensor, split_sizes: Sequence[int], dim: int = 0) -> 
 
 @aten("split.Tensor", "unsafe_split.Tensor")
 def split(self: Tensor, split_size: int, dim: int = 0) -> list[Tensor]:
-    size = self.shape[dim]
+    size = _shape(self)[dim]
     if not _known([size, split_size]):
         raise ValueError(
             "paddle.jit cannot export a split of a free size: the number of parts varies"
@@ -98,7 +98,7 @@ def split(self: Tensor, split_size: int, dim: int = 0) -> list[Tensor]:
 
 @aten("chunk", "unsafe_chunk")
 def chunk(self: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
-    each = (self.shape[dim] + chunks - 1) // chunks
+    each = (_shape(self)[dim] + chunks - 1) // chunks
     if _known([each]) and each:
         return split(self, each, dim)
     return [sliced(self, dim, i * each, (i + 1) * each) for i in range(chunks)]
@@ -133,7 +133,7 @@ def _padded_axis(x: Tensor, axis: int, before: int, after: int, value: float) ->
     joined = cat([front, x, back], axis)
     if _known([before, after]) and before >= 0 and after >= 0:
         return joined
-    return narrow(joined, axis, _at_least_zero(-before), x.shape[axis] + before + after)
+    return narrow(joined, axis, _at_least_zero(-before), _shape(x)[axis] + before + after)
 
 
 @aten("pad")
@@ -148,7 +148,7 @@ def padded(
         if mode == "circular":  # torch cuts before it wraps around
             x = _padded_axis(x, axis, -_at_least_zero(-before), -_at_least_zero(-after), 0)
             before, after = _at_least_zero(before), _at_least_zero(after)
-        last = x.shape[axis] - 1
+        last = _shape(x)[axis] - 1
         places = arange(last + 1 + after, -before)
         if mode == "reflect":
             places = rsub(rsub(places.abs(), last).abs(), last)
@@ -175,7 +175,7 @@ def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if _rank(self) == 0:
         return sliced(self.reshape([1]), 0, 0, size)
     # Paddle's own has a wrong gradient where the windows overlap.
-    axis, count = _axis(self, dimension), (self.shape[dimension] - size) // step + 1
+    axis, count = _axis(self, dimension), (_shape(self)[dimension] - size) // step + 1
     places = (arange(count) * step).unsqueeze(1) + arange(size).unsqueeze(0)
     windows = index_select(self, axis, places.flatten())
     return movedim(reshape(windows, _resized(self, axis, [count, size])), axis + 1, -1)
@@ -201,8 +201,8 @@ def roll(self: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tenso
     if not dims:
         return view_as(roll(flatten(self), shifts, [0]), self)
     x = self
-    for i, dim in enumerate(list(dims)):
-        cut = (x.shape[dim] - shifts[i] % x.shape[dim]) % x.shape[dim]
+    for i, dim in enumerate(dims):
+        cut = (_shape(x)[dim] - shifts[i] % _shape(x)[dim]) % _shape(x)[dim]
         if not _equals(cut, 0):
             x = paddle.concat([sliced(x, dim, cut), sliced(x, dim, 0, cut)], dim)
     return x

@@ -17,7 +17,7 @@ from xbackend_paddle.ops.order import max_along
 from xbackend_paddle.ops.pieces import _at_least_zero, constant_pad_nd, sliced, unfold
 from xbackend_paddle.ops.reductions import amin
 from xbackend_paddle.ops.shapes import expand_as, flatten, reshape
-from xbackend_paddle.ops.sizes import _each, _product
+from xbackend_paddle.ops.sizes import _each, _product, _shape
 
 
 def _window(
@@ -31,13 +31,13 @@ def _overhangs(x: Tensor, window: list[list[int]], gaps: list[int], ceil_mode: b
     kernel, steps, margins = window
     amounts: list[int] = []
     for i in range(-len(kernel), 0):
-        room = x.shape[i] + 2 * margins[i] - gaps[i] * (kernel[i] - 1) - 1
+        room = _shape(x)[i] + 2 * margins[i] - gaps[i] * (kernel[i] - 1) - 1
         last = room // steps[i]
         if ceil_mode:
             # A window that would start in the padding at the end is dropped.
             last, limit = (
                 (room + steps[i] - 1) // steps[i],
-                (x.shape[i] + margins[i] - 1) // steps[i],
+                (_shape(x)[i] + margins[i] - 1) // steps[i],
             )
             last = last - _at_least_zero(last - limit)
         amounts = [0, _at_least_zero(last * steps[i] - room), *amounts]
@@ -84,7 +84,7 @@ def _average_pool(
     means = _slid(constant_pad_nd(constant_pad_nd(x, sides), extra), bare, True)
     if divisor is not None:
         return means * (_product(kernel) / divisor)
-    counted = new_ones(x, [1, *list(x.shape)[-len(kernel) :]])
+    counted = new_ones(x, [1, *_shape(x)[-len(kernel) :]])
     counted = constant_pad_nd(counted, sides, int(count_include_pad))
     return means / _slid(constant_pad_nd(counted, extra), bare, True)
 
@@ -107,7 +107,7 @@ def _max_pool_with_indices(
     x: Tensor, window: list[list[int]], dilation: Sequence[int], ceil_mode: bool
 ) -> tuple[Tensor, Tensor]:
     kernel, steps, margins = window
-    count, shape = len(kernel), list(x.shape)
+    count, shape = len(kernel), _shape(x)
     gaps = _each(dilation, count)
     extra = _overhangs(x, window, gaps, ceil_mode)
     places = reshape(arange(_product(shape[-count:])), shape[-count:])

@@ -26,7 +26,7 @@ from xbackend_paddle.ops.shapes import (
     transpose,
     unsqueeze,
 )
-from xbackend_paddle.ops.sizes import _equals, _product
+from xbackend_paddle.ops.sizes import _equals, _product, _shape
 
 
 @aten("matmul", "linalg_matmul")
@@ -100,9 +100,9 @@ def _labels(term: str, rank: int) -> list[str]:
 
 def _arranged(x: Tensor, labels: Sequence[str], wanted: Sequence[str]) -> Tensor:
     """x with its axes in the wanted order, summed over those that are not wanted."""
-    spare = [axis for axis, label in enumerate(list(labels)) if label not in wanted]
+    spare = [axis for axis, label in enumerate(labels) if label not in wanted]
     left = [label for label in labels if label in wanted]
-    total = summed(x, spare, dtype=_dtype(x)) if spare else x
+    total = summed(x, spare) if spare else x
     return permute(total, [left.index(label) for label in wanted if label in left])
 
 
@@ -128,17 +128,17 @@ def _contracted(
     b, r, k = len(batch), len(rows), len(inner)
     # An axis of size 1 broadcasts, so the other operand is simply summed over it.
     for i in range(k):
-        if _equals(x.shape[b + r + i], 1) and not _equals(y.shape[b + i], 1):
+        if _equals(_shape(x)[b + r + i], 1) and not _equals(_shape(y)[b + i], 1):
             y = summed(y, b + i, True, _dtype(y))
-        elif _equals(y.shape[b + i], 1) and not _equals(x.shape[b + r + i], 1):
+        elif _equals(_shape(y)[b + i], 1) and not _equals(_shape(x)[b + r + i], 1):
             x = summed(x, b + r + i, True, _dtype(x))
-    xs, ys = list(x.shape), list(y.shape)
+    xs, ys = _shape(x), _shape(y)
     product = matmul(
         reshape(x, [*xs[:b], _product(xs[b : b + r]), _product(xs[b + r :])]),
         reshape(y, [*ys[:b], _product(ys[b : b + k]), _product(ys[b + k :])]),
     )
     return reshape(
-        product, list(product.shape)[:b] + xs[b : b + r] + ys[b + k :]
+        product, _shape(product)[:b] + xs[b : b + r] + ys[b + k :]
     ), batch + rows + columns
 
 
@@ -173,8 +173,8 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     if enable_gqa:
-        key = repeat_interleave(key, query.shape[-3] // key.shape[-3], -3)
-        value = repeat_interleave(value, query.shape[-3] // value.shape[-3], -3)
+        key = repeat_interleave(key, _shape(query)[-3] // _shape(key)[-3], -3)
+        value = repeat_interleave(value, _shape(query)[-3] // _shape(value)[-3], -3)
     bias, hidden = None, None
     if attn_mask is not None:
         bias = attn_mask
@@ -183,7 +183,7 @@ def attention(
         # A query that may see no key gives 0 in torch, and not NaN.
         hidden = all_true(eq(bias, -math.inf), -1, keepdim=True)
         bias = _cast(masked_fill(bias, hidden, 0), _dtype(query))
-    factor = query.shape[-1] ** -0.5 if scale is None else scale
+    factor = _shape(query)[-1] ** -0.5 if scale is None else scale
     fused = _has_fused_attention(query) and _fused_agrees(query, key, value, bias, is_causal)
     kernel = _fused_attention if fused else _plain_attention
     result = kernel(query, key, value, bias, dropout_p, is_causal, factor)
@@ -201,8 +201,8 @@ def _fused_agrees(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool
 ) -> bool:
     """The kernels do not broadcast, give a mask no gradient, and align a causal mask otherwise."""
-    q, k = list(query.shape), list(key.shape)
-    if len(q) != 4 or k != list(value.shape) or q[:2] != k[:2]:
+    q, k = _shape(query), _shape(key)
+    if len(q) != 4 or k != _shape(value) or q[:2] != k[:2]:
         return False
     return (bias is None and q == k) if causal else (bias is None or bias.stop_gradient)
 
@@ -216,9 +216,9 @@ def _fused_attention(
     causal: bool,
     scale: float,
 ) -> Tensor:
-    usual = query.shape[-1] ** -0.5
+    usual = _shape(query)[-1] ** -0.5
     scaled = query if scale == usual else query * (scale / usual)
-    mask = None if bias is None else expand(bias, [*query.shape[:3], key.shape[2]])
+    mask = None if bias is None else expand(bias, [*_shape(query)[:3], _shape(key)[2]])
     q, k, v = [transpose(x, 1, 2) for x in (scaled, key, value)]
     return transpose(F.scaled_dot_product_attention(q, k, v, mask, p, causal), 1, 2)
 

@@ -14,6 +14,7 @@ from xbackend_paddle.ops.noise import dropout
 from xbackend_paddle.ops.pieces import cat, chunk, sliced, stack, unbind
 from xbackend_paddle.ops.products import linear
 from xbackend_paddle.ops.shapes import flip, transpose
+from xbackend_paddle.ops.sizes import _shape
 
 
 def _fused_layer(
@@ -22,8 +23,8 @@ def _fused_layer(
     """One layer in Paddle's kernel, which no public function offers for weights that are given."""
     weights = [weight for cell in cells for weight in cell[:2]]
     for cell in cells:
-        weights.extend(cell[2:] or [new_zeros(x, [cell[0].shape[0]]) for _ in range(2)])
-    inputs, size, count = weights[0].shape[1], weights[1].shape[1], len(states)
+        weights.extend(cell[2:] or [new_zeros(x, [_shape(cell[0])[0]]) for _ in range(2)])
+    inputs, size, count = _shape(weights[0])[1], _shape(weights[1])[1], len(states)
     given = [x, *states, *weights]
     # The kernel's backward pass needs every input to take a gradient, if any does.
     trained = [each for each in given if not each.stop_gradient]

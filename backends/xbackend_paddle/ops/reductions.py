@@ -9,7 +9,16 @@ import paddle
 from paddle import Tensor
 
 from xbackend_paddle.ops.arithmetic import power, sub
-from xbackend_paddle.ops.dtypes import _KINDS, _cast, _dtype, _floating, _is_float, _rank, _wide
+from xbackend_paddle.ops.dtypes import (
+    _KINDS,
+    _cast,
+    _dtype,
+    _floating,
+    _is_float,
+    _rank,
+    _wide,
+    detach,
+)
 from xbackend_paddle.ops.elementary import absolute, sign
 from xbackend_paddle.ops.factories import ones
 from xbackend_paddle.ops.indices import nonzero_by_axis
@@ -27,7 +36,7 @@ from xbackend_paddle.ops.logic import (
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.pieces import index_select
 from xbackend_paddle.ops.shapes import unsqueeze
-from xbackend_paddle.ops.sizes import _axis, _each, _product
+from xbackend_paddle.ops.sizes import _axis, _each, _product, _shape
 
 
 def _axes(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
@@ -37,7 +46,7 @@ def _axes(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
 
 
 def _count(x: Tensor, axes: Sequence[int]) -> int:
-    return _product([x.shape[axis] for axis in axes])
+    return _product([_shape(x)[axis] for axis in axes])
 
 
 def _accumulated(x: Tensor, dtype: str | None) -> Tensor:
@@ -90,7 +99,7 @@ def _extreme(
     kernel: Callable[..., Tensor], x: Tensor, dim: Sequence[int] | None, keepdim: bool
 ) -> Tensor:
     axes = _axes(x, dim)
-    best = _cast(kernel(_wide(x.detach()), axes, keepdim=True), _dtype(x))
+    best = _cast(kernel(_wide(detach(x)), axes, keepdim=True), _dtype(x))
     if _is_float(x):
         best = masked_fill(best, any_true(isnan(x), axes, keepdim=True), math.nan)
     if not x.stop_gradient:
@@ -113,7 +122,7 @@ def amin(self: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False) 
 
 @aten("any", "any.dim", "any.dims")
 def any_true(self: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
-    found = _cast(self.detach(), "bool")
+    found = _cast(detach(self), "bool")
     if dim is None or _each(dim, 1):
         found = paddle.any(found, _axes(self, dim), keepdim=keepdim)
     return _cast(found, "uint8" if _dtype(self) == "uint8" else "bool")
@@ -200,7 +209,7 @@ def norm(
 @aten("logsumexp")
 def logsumexp(self: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
     x, axes = _floating(self), _axes(self, dim)
-    top = paddle.max(x.detach(), axes, keepdim=True)
+    top = paddle.max(detach(x), axes, keepdim=True)
     top = masked_fill(top, isinf(top), 0)
     return _reduced(paddle.log(summed(paddle.exp(x - top), axes, True)) + top, axes, keepdim)
 
@@ -224,5 +233,5 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | None = Non
 
 @aten("_pdist_forward", "pdist")
 def pdist(self: Tensor, p: float = 2.0) -> Tensor:
-    rows, columns = nonzero_by_axis(triu(ones([self.shape[0]] * 2, "bool"), 1))
+    rows, columns = nonzero_by_axis(triu(ones([_shape(self)[0]] * 2, "bool"), 1))
     return vector_norm(index_select(self, 0, rows) - index_select(self, 0, columns), p, [-1])

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from xbackend_paddle.ops.arithmetic import add, div, mul
-from xbackend_paddle.ops.dtypes import _cast, _dtype, _is_float, _rank, _wide
+from xbackend_paddle.ops.dtypes import _cast, _dtype, _is_float, _rank, _wide, detach
 from xbackend_paddle.ops.factories import arange, ones_like, zeros, zeros_like
 from xbackend_paddle.ops.indices import _addressed, _coordinates, _diagonal_indices, gather
 from xbackend_paddle.ops.logic import _gradient_only, clamp, eq, masked_fill, where
@@ -24,7 +24,15 @@ from xbackend_paddle.ops.shapes import (
     unsqueeze,
     view_as,
 )
-from xbackend_paddle.ops.sizes import _along, _axis, _equals, _product, _vector_at_least, sym_numel
+from xbackend_paddle.ops.sizes import (
+    _along,
+    _axis,
+    _equals,
+    _product,
+    _shape,
+    _vector_at_least,
+    sym_numel,
+)
 
 
 @aten("slice_scatter")
@@ -36,19 +44,19 @@ def slice_scatter(
     end: int | None = None,
     step: int = 1,
 ) -> Tensor:
-    size = self.shape[dim]
+    size = _shape(self)[dim]
     first, last = _place(start, size, 0), _place(end, size, size)
     values = _cast(src, _dtype(self))
     if not _equals(step, 1):
-        return index_copy(self, dim, first + step * arange(values.shape[dim]), values)
-    if _equals(values.shape[dim], 0):
+        return index_copy(self, dim, first + step * arange(_shape(values)[dim]), values)
+    if _equals(_shape(values)[dim], 0):
         return self
     return cat([sliced(self, dim, 0, first), values, sliced(self, dim, last)], dim)
 
 
 @aten("select_scatter")
 def select_scatter(self: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
-    axis, first = _axis(self, dim), _place(index, self.shape[dim], 0)
+    axis, first = _axis(self, dim), _place(index, _shape(self)[dim], 0)
     return slice_scatter(self, unsqueeze(src, axis), axis, first, first + 1)
 
 
@@ -77,12 +85,12 @@ def index_put(
     first: Tensor = indices[0]
     masks = len(indices) == 1 and _dtype(first) == "bool"
     if masks and _rank(values) == 0 and not accumulate:
-        mask = reshape(first, list(first.shape) + [1] * (_rank(self) - _rank(first)))
+        mask = reshape(first, _shape(first) + [1] * (_rank(self) - _rank(first)))
         return masked_fill(self, mask, values)
     axes, coordinates, place = _addressed(self, indices)
     front = list(range(len(axes)))
     target = _wide(movedim(self, axes, front))
-    outer, inner = list(coordinates.shape)[:-1], list(target.shape)[len(axes) :]
+    outer, inner = _shape(coordinates)[:-1], _shape(target)[len(axes) :]
     count, shape = _product(outer), inner[:place] + outer + inner[place:]
     if _equals(count, 0):
         return self
@@ -117,7 +125,7 @@ def index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, alpha: floa
 @aten("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(self: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Tensor:
     x = _vector_at_least(self)
-    chosen = index_copy(zeros([x.shape[dim]], "bool"), 0, index, _cast(True, "bool"))
+    chosen = index_copy(zeros([_shape(x)[dim]], "bool"), 0, index, _cast(True, "bool"))
     return view_as(masked_fill(x, _along(chosen, _axis(x, dim), _rank(x)), value), self)
 
 
@@ -132,7 +140,7 @@ def _scattered(x: Tensor, dim: int, index: Tensor, src: Tensor, accumulate: bool
 
 def _cropped(src: Tensor, index: Tensor) -> Tensor:
     for axis in range(min(_rank(src), _rank(index))):
-        src = sliced(src, axis, 0, index.shape[axis])
+        src = sliced(src, axis, 0, _shape(index)[axis])
     return src
 
 
@@ -171,9 +179,9 @@ def scatter_reduce(
 def _scattered_extreme(
     x: Tensor, dim: int, index: Tensor, values: Tensor, reduce: str, counted: Tensor
 ) -> Tensor:
-    start = where(counted, x.detach(), scatter(x.detach(), dim, index, values.detach()))
+    start = where(counted, detach(x), scatter(detach(x), dim, index, detach(values)))
     target, places, offers = [
-        _vector_at_least(each) for each in (_wide(start), index, _wide(values.detach()))
+        _vector_at_least(each) for each in (_wide(start), index, _wide(detach(values)))
     ]
     best = paddle.put_along_axis(target, places, offers, _axis(x, dim), reduce, broadcast=False)
     best = _cast(view_as(best, x), _dtype(x))

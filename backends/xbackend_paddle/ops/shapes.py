@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from xbackend_paddle.ops.dtypes import _cast, _dtype, _filled, _rank, _wide
+from xbackend_paddle.ops.dtypes import _cast, _dtype, _filled, _rank, _wide, detach
 from xbackend_paddle.ops.marker import aten
-from xbackend_paddle.ops.sizes import _axis, _each, _equals, _known, _product, _resized
+from xbackend_paddle.ops.sizes import _axis, _each, _equals, _known, _product, _resized, _shape
 
 
 @aten("alias", "contiguous", "lift_fresh", "resolve_conj", "resolve_neg", "positive")
@@ -20,11 +20,6 @@ def alias(self: Tensor) -> Tensor:
 @aten("clone", "lift_fresh_copy")
 def clone(self: Tensor) -> Tensor:
     return paddle.assign(self)
-
-
-@aten("detach")
-def detach(self: Tensor) -> Tensor:
-    return self.detach()
 
 
 @aten("reshape")
@@ -42,7 +37,7 @@ def view(self: Tensor, size: Sequence[int]) -> Tensor:
 
 @aten("view_as", "reshape_as")
 def view_as(self: Tensor, other: Tensor) -> Tensor:
-    return reshape(self, other.shape)
+    return reshape(self, _shape(other))
 
 
 @aten("flatten.using_ints")
@@ -55,7 +50,7 @@ def flatten(self: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 @aten("unflatten.int")
 def unflatten(self: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     given = _product([size for size in sizes if not _equals(size, -1)])
-    whole = [self.shape[dim] // given if _equals(size, -1) else size for size in sizes]
+    whole = [_shape(self)[dim] // given if _equals(size, -1) else size for size in sizes]
     return reshape(self, _resized(self, dim, whole))
 
 
@@ -66,7 +61,7 @@ def unsqueeze(self: Tensor, dim: int) -> Tensor:
 
 @aten("squeeze", "squeeze.dim", "squeeze.dims")
 def squeeze(self: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
-    shape = list(self.shape)
+    shape = _shape(self)
     asked = range(len(shape)) if dim is None else [_axis(self, each) for each in _each(dim, 1)]
     axes = [axis for axis in asked if shape and _equals(shape[axis], 1)]
     return paddle.squeeze(self, axes) if axes else self
@@ -108,24 +103,23 @@ def movedim(self: Tensor, source: int | Sequence[int], destination: int | Sequen
 
 @aten("expand", "broadcast_to")
 def expand(self: Tensor, size: Sequence[int], implicit: bool = False) -> Tensor:
-    shape, wanted = list(self.shape), list(size)
+    shape, wanted = _shape(self), list(size)
     if _known(shape + wanted) and shape == wanted:
         return self
-    return _cast(
-        paddle.expand(self if _dtype(self) == "bool" else _wide(self), wanted), _dtype(self)
-    )
+    x = detach(self) if _dtype(self) == "bool" else _wide(self)
+    return _cast(paddle.expand(x, wanted), _dtype(self))
 
 
 @aten("expand_as")
 def expand_as(self: Tensor, other: Tensor) -> Tensor:
-    return expand(self, other.shape)
+    return expand(self, _shape(other))
 
 
 @aten("broadcast_tensors")
 def broadcast_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
     shape = [1] * max([_rank(x) for x in tensors])
     for x in tensors:
-        for axis, size in enumerate(list(x.shape)):
+        for axis, size in enumerate(_shape(x)):
             place = axis - _rank(x)
             if _equals(shape[place], 1) or (_known([size]) and size != 1):
                 shape[place] = size
@@ -136,9 +130,9 @@ def broadcast_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 @aten("repeat")
 def repeat(self: Tensor, repeats: Sequence[int]) -> Tensor:
-    shape = [1] * (len(repeats) - _rank(self)) + list(self.shape)
+    shape = [1] * (len(repeats) - _rank(self)) + _shape(self)
     x = reshape(self, shape)
-    for axis, times in enumerate(list(repeats)):
+    for axis, times in enumerate(repeats):
         if not _equals(times, 1):
             x = _repeated(x, axis, times, inner=False)
     return x
@@ -146,7 +140,7 @@ def repeat(self: Tensor, repeats: Sequence[int]) -> Tensor:
 
 def _repeated(x: Tensor, axis: int, times: int, inner: bool) -> Tensor:
     """x repeated along one axis: each element in turn if `inner`, or else the whole axis."""
-    shape = list(x.shape)
+    shape = _shape(x)
     before, after = _product(shape[: axis + inner]), _product(shape[axis + inner :])
     copies = expand(reshape(x, [before, 1, after]), [before, times, after])
     return reshape(copies, _resized(x, axis, [shape[axis] * times]))
@@ -174,7 +168,7 @@ def flip(self: Tensor, dims: Sequence[int]) -> Tensor:
 
 @aten("pixel_shuffle")
 def pixel_shuffle(self: Tensor, upscale_factor: int) -> Tensor:
-    shape, r = list(self.shape), upscale_factor
+    shape, r = _shape(self), upscale_factor
     channels, height, width = shape[-3] // (r * r), shape[-2], shape[-1]
     blocks = self.reshape([-1, r, r, height, width]).transpose([0, 3, 1, 4, 2])
     return reshape(blocks, [*shape[:-3], channels, height * r, width * r])
@@ -182,7 +176,7 @@ def pixel_shuffle(self: Tensor, upscale_factor: int) -> Tensor:
 
 @aten("pixel_unshuffle")
 def pixel_unshuffle(self: Tensor, downscale_factor: int) -> Tensor:
-    shape, r = list(self.shape), downscale_factor
+    shape, r = _shape(self), downscale_factor
     channels, height, width = shape[-3] * r * r, shape[-2] // r, shape[-1] // r
     blocks = self.reshape([-1, height, r, width, r]).transpose([0, 2, 4, 1, 3])
     return reshape(blocks, [*shape[:-3], channels, height, width])

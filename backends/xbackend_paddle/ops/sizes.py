@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import paddle
 from paddle import Tensor
 
 from xbackend_paddle.ops.dtypes import _rank
 from xbackend_paddle.ops.marker import aten
 
 
+def _shape(x: Tensor) -> list[int]:
+    """The sizes of x. Under `paddle.jit.save` a free one is a 0-d tensor, where Paddle says -1."""
+    sizes = list(x.shape)
+    if -1 not in sizes:
+        return sizes
+    measured = paddle.shape(x).astype("int64")
+    return [measured[axis] if size == -1 else size for axis, size in enumerate(sizes)]
+
+
 def _known(sizes: Sequence[object]) -> bool:
-    """Whether all are plain numbers. Under `paddle.jit.save` a free size is a tensor."""
+    """Whether all are plain numbers."""
     return all(isinstance(size, (int, float)) for size in sizes)
 
 
@@ -34,7 +44,7 @@ def _product(sizes: Sequence[int]) -> int:
 
 def _resized(x: Tensor, dim: int, sizes: Sequence[int]) -> list[int]:
     """The shape of x with these sizes in the place of one axis."""
-    shape, axis = list(x.shape), _axis(x, dim)
+    shape, axis = _shape(x), _axis(x, dim)
     return [*shape[:axis], *sizes, *shape[axis + 1 :]]
 
 
@@ -51,13 +61,12 @@ def _each(values: int | Sequence[int], count: int) -> list[int]:
 
 @aten("sym_size.int", "size.int")
 def sym_size(self: Tensor, dim: int) -> int:
-    size: int = self.shape[dim]
-    return size
+    return _shape(self)[dim]
 
 
 @aten("sym_numel", "numel")
 def sym_numel(self: Tensor) -> int:
-    return _product(self.shape)
+    return _product(_shape(self))
 
 
 def _vector_at_least(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from xbackend_paddle.ops.factories import zeros_like
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.pieces import _padded_axis, cat, select, sliced, stack
 from xbackend_paddle.ops.shapes import broadcast_tensors, flip
-from xbackend_paddle.ops.sizes import _axis, _each, _equals
+from xbackend_paddle.ops.sizes import _axis, _each, _equals, _shape
 
 
 @aten("view_as_complex")
@@ -55,7 +55,7 @@ def _as_complex(x: Tensor) -> Tensor:
 
 
 def _cut_or_padded(x: Tensor, dim: int, size: int) -> Tensor:
-    return _padded_axis(x, _axis(x, dim), 0, size - x.shape[dim], 0)
+    return _padded_axis(x, _axis(x, dim), 0, size - _shape(x)[dim], 0)
 
 
 @aten("fft_fft")
@@ -73,12 +73,12 @@ def ifft(self: Tensor, n: int | None = None, dim: int = -1, norm: str | None = N
 @aten("fft_rfft")
 def rfft(self: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
     whole = fft(self, n, dim, norm)
-    return sliced(whole, dim, 0, whole.shape[dim] // 2 + 1)
+    return sliced(whole, dim, 0, _shape(whole)[dim] // 2 + 1)
 
 
 @aten("fft_irfft")
 def irfft(self: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
-    size = 2 * (self.shape[dim] - 1) if n is None or _equals(n, -1) else n
+    size = 2 * (_shape(self)[dim] - 1) if n is None or _equals(n, -1) else n
     half = _cut_or_padded(_as_complex(self), dim, size // 2 + 1)
     mirrored = conj(flip(sliced(half, dim, 1, (size + 1) // 2), [dim]))
     return paddle.real(ifft(cat([half, mirrored], dim), None, dim, norm))
