@@ -17,9 +17,7 @@ def table():
         for name, spec in vars(specs).items():
             if name.startswith("xb_"):
                 flags = [hasattr(spec, "xbackend_required")]
-                for xb in backends:
-                    hook = getattr(runtime_of(xb).hooks, name)
-                    flags.append(not hasattr(hook, "get_hookimpls") or hook.get_hookimpls())
+                flags += [runtime_of(xb).implements(name) for xb in backends]
                 cells = " | ".join("yes" if flag else "no" for flag in flags)
                 lines.append(f"| {group} | `{name}` | {cells} |")
     return "\n".join(lines) + "\n"

@@ -7,20 +7,33 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 
+import xbackend
 from xbackend import Device, hookimpl
 from xbackend.hookspecs.core import TensorInfo
 from xbackend_paddle import private
 
 _CPU = paddle.CPUPlace()
+_GRAPH_VALUE = paddle.pir.Value  # what stands for a tensor inside paddle.jit.to_static
 _DETERMINISM_FLAGS = ("FLAGS_cudnn_deterministic", "FLAGS_embedding_deterministic")
 _SHARE_FROM_BYTES = 1 << 16  # below this, a copy is quicker than DLPack
 _inner_attribute: Callable[[type], str | None] = functools.lru_cache(256)(private.inner_attribute)
+
+
+def _hide_from_to_static() -> None:
+    """Keep to_static from rewriting xbackend's own functions, which it gets wrong."""
+    folder = ModuleType("xbackend")  # Paddle would load every name of the package itself
+    folder.__file__, folder.__path__ = xbackend.__file__, xbackend.__path__
+    paddle.jit.ignore_module([folder])
+
+
+_hide_from_to_static()
 
 
 @hookimpl
@@ -136,10 +149,10 @@ def xb_unwrap(model: Any) -> object | None:
 
 @hookimpl
 def xb_tensor_types() -> tuple[type, ...]:
-    return (paddle.Tensor,)
+    return (paddle.Tensor, _GRAPH_VALUE)
 
 
-_name_of = functools.cache(lambda dtype: str(dtype).removeprefix("paddle."))
+_name_of = functools.cache(lambda dtype: str(dtype).rpartition(".")[2].lower())
 
 
 def _dtype_name(tensor: Any) -> str:
@@ -147,6 +160,8 @@ def _dtype_name(tensor: Any) -> str:
 
 
 def _device_of(tensor: Any) -> Device:
+    if isinstance(tensor, _GRAPH_VALUE):  # it has no place until the graph runs
+        return Device(paddle.get_device())
     return Device(xb_device_name(tensor.place) or "cpu")
 
 
@@ -221,6 +236,10 @@ def xb_from_numpy(arrays: list[NDArray[Any]]) -> list[Any]:
 
 
 def _array_over(tensor: Any) -> NDArray[Any]:
+    if isinstance(tensor, _GRAPH_VALUE):
+        raise xbackend.UnsupportedError(
+            "Inside paddle.jit.to_static a tensor has no values yet. Read them outside of it."
+        )
     name = _dtype_name(tensor)
     array: NDArray[Any]
     if name.startswith(("bfloat", "float8")):

@@ -92,8 +92,12 @@ def generator_state(fields: tuple[Any, ...]) -> Any:
 
 def set_tf32(enabled: bool) -> None:
     """Switch TF32 for cuBLAS and cuDNN."""
-    core.set_cublas_switch(enabled)
-    core.set_cudnn_switch(enabled)
+    for library in ("cublas", "cudnn"):
+        flag = f"FLAGS_{library}_allow_tf32"
+        if core.globals().is_public(flag):  # from 3.3 on, the older switches are not read
+            paddle.set_flags({flag: enabled})
+        if switch := getattr(core, f"set_{library}_switch", None):
+            switch(enabled)
 
 
 def cast_floating(model: Any, dtype: str) -> None:

@@ -83,8 +83,19 @@ def xb_configure(deterministic: bool | None, tf32: bool | None) -> None:
         torch.use_deterministic_algorithms(deterministic)
         torch.backends.cudnn.deterministic = deterministic
     if tf32 is not None:
-        torch.backends.cuda.matmul.allow_tf32 = tf32
-        torch.backends.cudnn.allow_tf32 = tf32
+        _set_tf32(tf32)
+
+
+def _set_tf32(enabled: bool) -> None:
+    """Set both of torch's sets of switches: the newer wins, and reading raises if they differ."""
+    backends = torch.backends
+    torch.set_float32_matmul_precision("high" if enabled else "highest")
+    backends.cudnn.allow_tf32 = enabled
+    if hasattr(backends.cudnn, "conv"):
+        for operation in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            operation.fp32_precision = "tf32" if enabled else "ieee"
+        if not enabled:
+            backends.mkldnn.conv.fp32_precision = backends.mkldnn.rnn.fp32_precision = "ieee"
 
 
 @hookimpl

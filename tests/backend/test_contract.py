@@ -12,7 +12,7 @@ globals().update(contract_suite(HARNESS()))
 
 
 def test_no_group_is_left_out():
-    assert xbackend.get().capabilities == {
+    assert xbackend.get(NAME).capabilities == {
         *("core", "dist", "train", "data", "state"),
         {"torch": "capture", "paddle": "generation"}[NAME],
     }

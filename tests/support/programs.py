@@ -5,6 +5,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import xbackend
 from xbackend.testing._local_jobs import run_together
 
 ROOT = Path(__file__).parents[2]
@@ -44,5 +45,7 @@ def is_running(pid):
 
 
 def selected_backend():
-    """Name the framework that this test environment is for."""
-    return os.environ["XBACKEND"]
+    """Name the framework to test: the one in XBACKEND, or else the best one installed."""
+    names = [os.environ.get("XBACKEND"), *xbackend.available()]
+    assert any(names), "These tests need a framework. Install torch or Paddle."
+    return next(filter(None, names))

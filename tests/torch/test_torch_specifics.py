@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import xbackend
-from programs import write
+from programs import python, write
 from xbackend._backend import Backend, runtime_of
 from xbackend._runtime import Runtime
 from xbackend.testing import check_resume
@@ -159,3 +159,18 @@ def test_wrappers_that_need_a_group(tmp_path):
     )
     for done in run_together([sys.executable, script], rank_environments(2)):
         assert done.code == 0, done.output
+
+
+@pytest.mark.parametrize("earlier", ["tf32", "ieee"])
+def test_tf32_wins_over_the_newer_settings(earlier):
+    if not hasattr(torch.backends.cudnn, "conv"):
+        pytest.skip("this torch has only the older switches")
+    source = f"""
+        import torch, xbackend
+        backends = torch.backends
+        backends.fp32_precision = backends.cudnn.fp32_precision = {earlier!r}
+        xbackend.get("torch").setup(tf32={earlier != "tf32"})
+        operations = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+        print({{each.fp32_precision for each in operations}}, torch.get_float32_matmul_precision())
+    """
+    assert ("{'ieee'} highest" if earlier == "tf32" else "{'tf32'} high") in python(source)

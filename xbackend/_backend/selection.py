@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 
@@ -19,6 +20,10 @@ def available() -> list[str]:
     """Return the names of the backends whose framework is installed, best first. Local.
 
     It imports no framework, so one of them may still fail to load.
+
+    Example:
+        >>> "torch" in xbackend.available()
+        True
     """
     return [name for name, found in catalogue().descriptors.items() if is_installed(found)]
 
@@ -37,7 +42,17 @@ def get(name: str | None = None, *, like: object = None) -> Backend:
     Raises:
         ValueError: There is no backend of that name, or `like` belongs to none or to several.
         ImportError: The framework is not installed, fails to import, or is too old.
+
+    Example:
+        >>> xbackend.get("torch").name
+        'torch'
+        >>> xbackend.get(like={"x": torch.ones(1)}).name
+        'torch'
     """
+    return _untraced_get(name, like)
+
+
+def _get(name: str | None, like: object) -> Backend:
     if name is not None:
         chosen, reason = resolve(name, repr(name)), "requested by name"
         if like is not None and (owner := _owner_name(like)) != chosen:
@@ -53,6 +68,10 @@ def get(name: str | None = None, *, like: object = None) -> Backend:
     backend = backend_named(chosen)
     runtime_of(backend).reason = reason
     return backend
+
+
+# Paddle's to_static rewrites, and breaks, each function that traced code calls, but not a partial.
+_untraced_get = functools.partial(_get)
 
 
 def resolve(name: object, label: str) -> str:
@@ -124,7 +143,7 @@ def _first_usable() -> tuple[str, str]:
             failures.append(error)
             continue
         for failure in failures:
-            warnings.warn(f"Using {name} instead. {failure}", stacklevel=4)
+            warnings.warn(f"Using {name} instead. {failure}", stacklevel=5)
         return name, reason + (" that loads" if failures else "")
     if failures:
         raise UnavailableError("\n".join(map(str, failures))) from failures[0]

@@ -44,17 +44,26 @@ class Device(str):
 CPU = Device("cpu")
 
 
-def choose_device(wanted: Device | int, visible: Sequence[Device], own_index: int) -> Device:
+def choose_device(
+    wanted: Device | int,
+    visible: Sequence[Device],
+    own_index: int = 0,
+    *,
+    sharers: int = 1,
+    world_size: int = 1,
+) -> Device:
     """Resolve `auto`, a bare type or an index to one of the `visible` devices.
 
-    `own_index` is the index that the launcher means this process to use.
+    `own_index` is the index that the launcher means this process to use, and `sharers` the number
+    of ranks that are known to choose from these same devices.
     """
     accelerators = [device for device in visible if device != CPU]
     kind = accelerators[0].type if accelerators else None
     if isinstance(wanted, int):
         wanted = Device(f"{kind or 'cuda'}:{wanted}")
     elif wanted == "auto":
-        wanted = Device(kind or "cpu")
+        no_collectives = kind == "mps" and world_size > 1
+        wanted = CPU if kind is None or no_collectives else Device(kind)
     if wanted in visible:
         return wanted
     candidates = [device for device in accelerators if device.type == wanted.type]
@@ -62,11 +71,14 @@ def choose_device(wanted: Device | int, visible: Sequence[Device], own_index: in
         raise InvalidValueError(
             f"Device '{wanted}' is not there. This process sees: {', '.join(visible)}."
         )
-    if len(candidates) == 1:  # a scheduler may show each task its own device only
+    count = len(candidates)
+    if count == 1 and sharers == 1:  # a scheduler may show each task its own device only
         return candidates[0]
-    if own_index >= len(candidates):
+    if sharers > count or own_index >= count:
+        ranks = sharers if sharers > count else f"at least {own_index + 1}"
         raise InvalidValueError(
+            f"This node has {ranks} ranks but only {count} {wanted} device{'s' * (count > 1)}. "
             f"This process needs {wanted}:{own_index}, but it sees only: {', '.join(visible)}. "
-            "Start fewer processes per node, or name a device."
+            f"Start at most {count} per node, call xb.setup('cpu'), or name a device for each rank."
         )
     return candidates[own_index]

@@ -40,6 +40,10 @@ def derive_seed(*parts: int | str | bytes) -> int:
     """Hash ints, strings and bytes to a seed in `0..2**32-1`. Local.
 
     The result is the same in every process, on every machine and in every release.
+
+    Example:
+        >>> xbackend.derive_seed("fold", 3) != xbackend.derive_seed("fold", 4)
+        True
     """
     return int.from_bytes(digest(*parts)[:4], "little")
 

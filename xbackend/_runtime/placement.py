@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import numbers
+import os
+from pathlib import Path
 
 from xbackend._base.arguments import whole_number
 from xbackend._base.devices import CPU, Device, choose_device
@@ -10,6 +12,19 @@ from xbackend._base.errors import InvalidTypeError
 from xbackend._cluster.launchers import own_device_index
 from xbackend._plugins.manager import Hooks
 from xbackend._runtime.identity import Identity
+
+
+def _sees_less_than_its_parent() -> bool:
+    """Tell whether CUDA_VISIBLE_DEVICES, or its like, may have been set for this rank alone."""
+    own = {
+        os.fsencode(f"{name}={value}")
+        for name, value in os.environ.items()
+        if "_VISIBLE_" in name or name == "ZE_AFFINITY_MASK"
+    }
+    try:
+        return not own <= {*Path(f"/proc/{os.getppid()}/environ").read_bytes().split(b"\0")}
+    except OSError:
+        return bool(own)
 
 
 class Placement:
@@ -60,8 +75,19 @@ class Placement:
         if wanted == CPU:
             return CPU
         visible = self._hooks.xb_devices()
-        index = own_device_index(self._identity.place()) if len(visible) > 2 else 0
-        return choose_device(wanted, visible, index)
+        if len(visible) == 1:
+            return choose_device(wanted, visible)
+        place = self._identity.place()
+        has_its_own = len(visible) == 2 and (
+            place.source in ("slurm", "jsrun", "ray") or _sees_less_than_its_parent()
+        )
+        return choose_device(
+            wanted,
+            visible,
+            own_device_index(place),
+            sharers=1 if has_its_own else place.local_world_size or 1,
+            world_size=place.world_size,
+        )
 
     def _parse(self, device: object) -> Device | int:
         if isinstance(device, numbers.Integral):

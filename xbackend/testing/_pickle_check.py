@@ -28,9 +28,11 @@ def check_pickle(thing: object) -> None:
 
     Example:
         >>> import threading
-        >>> xbackend.testing.check_pickle({"data": [1, threading.Lock()]})
-        Traceback (most recent call last):
-        ...NotPicklableError: thing['data'][1] is a _thread.lock, which does not pickle...
+        >>> try:
+        ...     xbackend.testing.check_pickle({"data": [1, threading.Lock()]})
+        ... except TypeError as error:
+        ...     print(error)
+        thing['data'][1] is a _thread.lock, which does not pickle ...
     """
     error = _trouble(thing)
     if error is None:

@@ -15,6 +15,11 @@ def contract_suite(harness: Harness) -> dict[str, type]:
 
     In a test module, write `globals().update(contract_suite(MyHarness()))`. It needs pytest, and
     raises if the backend does not load.
+
+    Example:
+        >>> from xbackend_torch.harness import TorchHarness
+        >>> "TestCore" in xbackend.testing.contract_suite(TorchHarness())
+        True
     """
     import pytest
 
