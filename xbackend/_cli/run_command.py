@@ -15,38 +15,9 @@ from xbackend._base.arguments import whole_number
 from xbackend._base.errors import InvalidValueError, NotFoundError, UnsupportedError
 from xbackend._cli import rank
 from xbackend._cli.supervision import Supervisor
-from xbackend._cluster.addresses import LOOPBACK, LOOPBACK_INTERFACE, free_port, split_address
-from xbackend._cluster.launchers import is_loopback
+from xbackend._cluster.addresses import LOOPBACK, LOOPBACK_INTERFACE, free_port
+from xbackend._cluster.variables import is_loopback, split_address, without_outer_job
 from xbackend.hookspecs.dist import Launch
-
-# An outer launcher's variables would override the options that the new one is given.
-_OUTER_NAMES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK"}
-_OUTER_NAMES |= {"MASTER_ADDR", "MASTER_PORT", "POD_IP"}
-_OUTER_NAMES |= {
-    f"PADDLE_{name}"
-    for name in [
-        "MASTER",
-        "NNODES",
-        "RANK",
-        "NPROC_PER_NODE",
-        "LOG_DIR",
-        "JOB_ID",
-        "RUN_MODE",
-        "START_PORT",
-        "IPS",
-        "TRAINERS",
-        "TRAINERS_NUM",
-        "TRAINER_ID",
-        "TRAINER_ENDPOINTS",
-        "TRAINERS_ENDPOINTS",
-        "CURRENT_ENDPOINT",
-        "LOCAL_RANK",
-        "LOCAL_SIZE",
-        "RANK_IN_NODE",
-        "DISTRI_BACKEND",
-    ]
-}
-_OUTER_PREFIXES = ("TORCHELASTIC_", "PET_")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,11 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if os.name != "posix":
         raise UnsupportedError("xbackend run needs a POSIX system. Use the framework's launcher.")
     own_host = _address_towards(host, port)
-    environment = {  # taken now, since importing a framework changes it
-        name: value
-        for name, value in os.environ.items()
-        if name not in _OUTER_NAMES and not name.startswith(_OUTER_PREFIXES)
-    }
+    environment = without_outer_job()  # taken now, since importing a framework changes it
     xb = get()
     runtime_of(xb).require("dist")
     environment["XBACKEND"] = xb.name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import socket
 import sys
@@ -10,10 +11,15 @@ from typing import NamedTuple
 
 from xbackend._base.errors import InvalidValueError
 from xbackend._base.seeds import derive_seed
-from xbackend._cluster.launchers import Topology, Variables
+from xbackend._cluster import ray_context
+from xbackend._cluster.launchers import Topology, declared
+from xbackend._cluster.processes import ancestors_commands
+from xbackend._cluster.variables import Variables, checked_port, split_address
 
 LOOPBACK = "127.0.0.1"
-LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK_INTERFACE = {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}.get(
+    sys.platform, "lo0"
+)
 _DERIVED_PORTS = range(20000, 29000)  # below both torch's default and Linux's ephemeral ports
 _JOB_NAMES = {
     "slurm": ("SLURM_JOB_ID", "SLURM_STEP_ID"),
@@ -34,21 +40,41 @@ class Address(NamedTuple):
 
 
 def master_address(place: Topology, environ: Mapping[str, str] | None = None) -> Address:
-    """Return where the job meets, or say which variable is needed."""
+    """Return where the job meets, or say which variable is needed. Collective under Ray Train."""
     env = Variables(environ)
     job = "/".join(filter(None, map(env.text, _JOB_NAMES.get(place.source, ()))))
+    agent = place.source == "torchrun" and env.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if environ is None and declared.address is not None:
+        theirs = agent and declared.address[1] == env.number("MASTER_PORT")
+        return Address(*declared.address, job, theirs)
+    if place.source == "ray" and (shared := ray_context.from_rank_zero(lambda: _offer(place))):
+        return shared
+    if place.source == "mpich" and not job:
+        job = _hydra_job(place)
     paddle = env.first("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS")
     if paddle and (place.source == "paddle" or not env.first("MASTER_ADDR", "MASTER_PORT")):
         host, port = split_address(paddle, (env.text(paddle) or "").split(",")[0])
         return Address(host, port, job, False)
     if (given := env.number("MASTER_PORT")) is not None:
-        port = _checked_port("MASTER_PORT", given)
+        port = checked_port("MASTER_PORT", given)
     elif job:
         port = _DERIVED_PORTS[derive_seed(job) % len(_DERIVED_PORTS)]
     else:
         raise _missing(place, "MASTER_PORT", "a free port on rank 0's host")
-    agent = place.source == "torchrun" and env.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return Address(_master_host(env, place), port, job, agent)
+
+
+def _offer(place: Topology) -> Address:
+    alone = place.local_world_size == place.world_size
+    return Address(LOOPBACK if alone else ray_context.node_address(), free_port(), "", False)
+
+
+def _hydra_job(place: Topology) -> str:
+    """MPICH exports no job name, but each node's proxy is told the port of the job's mpiexec."""
+    for command in ancestors_commands():
+        if found := re.search(r"pmi_proxy .*--control-port \S+:(\d+)", command):
+            return f"hydra/{found[1]}"
+    return f"parent/{os.getppid()}" if place.local_world_size == place.world_size else ""
 
 
 def _master_host(env: Variables, place: Topology) -> str:
@@ -56,8 +82,10 @@ def _master_host(env: Variables, place: Topology) -> str:
         return host
     if place.local_world_size == place.world_size:
         return LOOPBACK
-    nodes = env.text("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
-    if nodes and place.source != "env":
+    # Open MPI's step holds only the nodes other than mpirun's own, whose ranks do not see it.
+    step = None if place.source == "openmpi" else env.text("SLURM_STEP_NODELIST")
+    nodes = step or env.text("SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    if nodes and place.source not in ("env", "ray"):
         return first_host(nodes)
     raise _missing(place, "MASTER_ADDR", "rank 0's host (127.0.0.1 on one machine)")
 
@@ -65,7 +93,7 @@ def _master_host(env: Variables, place: Topology) -> str:
 def _missing(place: Topology, name: str, meaning: str) -> InvalidValueError:
     return InvalidValueError(
         f"This is rank {place.rank} of {place.world_size} ({place.source}), but {name} is not "
-        f"set. Set it to {meaning}, the same for every rank."
+        f"set. Set it to {meaning}, the same for every rank, or pass setup(address='host:port')."
     )
 
 
@@ -74,22 +102,8 @@ def first_host(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
-def split_address(name: str, text: str) -> tuple[str, int]:
-    """Split `host:port`."""
-    host, _, port = text.rpartition(":")
-    if not host or not port.isdigit():
-        raise InvalidValueError(f"{name}={text!r} must be written host:port.")
-    return host.strip("[]"), _checked_port(name, int(port))
-
-
-def _checked_port(name: str, port: int) -> int:
-    if not 0 < port < 65536:
-        raise InvalidValueError(f"The port in {name} must be from 1 to 65535, not {port}.")
-    return port
-
-
 def free_port() -> int:
     """Return a port that is free at this moment."""
     with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
+        probe.bind(("", 0))
         return int(probe.getsockname()[1])

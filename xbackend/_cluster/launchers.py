@@ -1,16 +1,29 @@
-"""What the launcher's environment variables say about this process."""
+"""This process's place in its job: from `setup`'s arguments, from Ray, or from variables."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from xbackend._base.errors import InvalidValueError
+from xbackend._base.arguments import whole_number
+from xbackend._base.errors import InvalidTypeError, InvalidValueError
+from xbackend._cluster import ray_context
+from xbackend._cluster.readings import Reading, innermost
+from xbackend._cluster.variables import Variables, is_loopback, split_address
 
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers its batch and interactive steps from the top
+__all__ = [
+    "Topology",
+    "Variables",
+    "declare_place",
+    "declared",
+    "is_loopback",
+    "own_device_index",
+    "topology",
+]
 
 
 class Topology(NamedTuple):
@@ -23,7 +36,8 @@ class Topology(NamedTuple):
         local_world_size: The number of processes on its node, or None if unknown.
         node_rank: The index of its node, or None if unknown.
         source: The launcher: `torchrun`, `paddle`, `env`, `lightning`, `openmpi`, `mvapich`,
-            `mpich`, `jsrun`, `slurm`, or `single` when there is none.
+            `mpich`, `jsrun`, `slurm` or `ray`; `setup` if it was given to `xb.setup`; or `single`
+            when there is none.
     """
 
     rank: int
@@ -34,219 +48,102 @@ class Topology(NamedTuple):
     source: str
 
 
-class Variables:
-    """An environment in which blank values are unset and numbers are checked."""
+@dataclass
+class _Declaration:
+    """What `setup` was told. It holds for the rest of the process."""
 
-    def __init__(self, environ: Mapping[str, str] | None = None) -> None:
-        self._environ = os.environ if environ is None else environ
+    rank_and_size: tuple[int, int] | None = None
+    address: tuple[str, int] | None = None
 
-    def text(self, *names: str) -> str | None:
-        """Return the value of the first of `names` that is set."""
-        name = self.first(*names)
-        return None if name is None else self._value(name)
 
-    def first(self, *names: str) -> str | None:
-        """Return the first of `names` that is set."""
-        return next((name for name in names if self._value(name)), None)
+declared = _Declaration()
 
-    def number(self, *names: str) -> int | None:
-        """Return the first of `names` that is set, as a whole number."""
-        name = self.first(*names)
-        if name is None:
-            return None
-        value = self._value(name)
-        if not (value.isascii() and value.isdigit()):
+
+def declare_place(
+    rank: object, world_size: object, address: object, joined: tuple[int, int] | None = None
+) -> None:
+    """Check `setup`'s arguments, and let them override every launcher. None changes nothing.
+
+    `joined` is the rank and the size in the live process group, if there is one.
+    """
+    place, where = declared.rank_and_size, declared.address
+    if (rank is None) != (world_size is None):
+        given, missing = ("rank", "world_size") if world_size is None else ("world_size", "rank")
+        raise InvalidValueError(f"setup was given {given} without {missing}. Pass both or neither.")
+    if address is not None:
+        if not isinstance(address, str):
+            raise InvalidTypeError(f"address must be text such as 'node0:29500', not {address!r}.")
+        where = split_address("address", address.strip().removeprefix("tcp://"))
+    if rank is not None:
+        size = whole_number("world_size", world_size, 1)
+        place = whole_number("rank", rank, 0, size - 1), size
+        if joined is not None and joined != place:
             raise InvalidValueError(
-                f"{name}={value!r} must be a whole number from 0 up. Correct it or unset it."
+                f"setup was given rank {rank} of {size}, but this process has joined a job as rank "
+                f"{joined[0]} of {joined[1]}. Call xb.dist.shutdown() first."
             )
-        return int(value)
-
-    def _value(self, name: str) -> str:
-        value = str(self._environ.get(name, "")).strip()
-        return "" if (name, value) == ("LOCAL_RANK", "-1") else value
-
-
-class _Reading(NamedTuple):
-    source: str
-    rank: int
-    world_size: int
-    local_rank: int | None
-    local_world_size: int | None
-    node_rank: int | None
-
-
-def _read(env: Variables, source: str, *fields: str) -> _Reading | None:
-    """Read one launcher's set: rank, size, local rank, local size, node ("A|B" is A, else B)."""
-    choices = [field.split("|") for field in (*fields, "", "", "")[:5]]
-    names = [env.first(*options) or options[-1] for options in choices]
-    if env.first(names[0]) is None:
-        return None
-    rank, size, local_rank, local_size, node = (env.number(name) for name in names)
-    assert rank is not None
-    if size is None:
-        raise InvalidValueError(f"{names[0]}={rank} is set, but {names[1]} is not. Set both.")
-    for low, high, gap in ((0, 1, 1), (2, 1, 1), (2, 3, 1), (3, 1, 0), (4, 1, 1)):
-        small, large = env.number(names[low]), env.number(names[high])
-        if small is not None and large is not None and small + gap > large:
+        env = Variables()
+        known = where or joined or env.first("MASTER_ADDR") or _agreeing(env, place)
+        if size > 1 and not known:
             raise InvalidValueError(
-                f"{names[low]}={small} must be {'below' if gap else 'at most'} "
-                f"{names[high]}={large}. Correct or unset these variables."
+                f"setup(rank={rank}, world_size={size}) also needs address='host:port': rank 0's "
+                "host (127.0.0.1 on one machine) and a free port on it, the same for every rank."
             )
-    return _Reading(source, rank, size, local_rank, local_size, node)
-
-
-_TORCH_SET = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK|NODE_RANK")
-
-
-def _torchrun(env: Variables) -> _Reading | None:
-    return _read(env, "torchrun", *_TORCH_SET) if env.first("TORCHELASTIC_RUN_ID") else None
-
-
-def _paddle(env: Variables) -> _Reading | None:
-    found = _read(
-        env,
-        "paddle",
-        "PADDLE_TRAINER_ID",
-        "PADDLE_TRAINERS_NUM",
-        "PADDLE_LOCAL_RANK|PADDLE_RANK_IN_NODE",
-        "PADDLE_LOCAL_SIZE",
-    )
-    endpoints = (env.text("PADDLE_TRAINER_ENDPOINTS") or "").split(",")
-    if found is None or found.local_rank is not None or len(endpoints) != found.world_size:
-        return found
-    hosts = [endpoint.rpartition(":")[0] for endpoint in endpoints]  # all that spawn tells
-    own = hosts[found.rank]
-    return found._replace(
-        local_rank=hosts[: found.rank].count(own),
-        local_world_size=hosts.count(own),
-        node_rank=list(dict.fromkeys(hosts)).index(own),
-    )
-
-
-def _by_hand(env: Variables) -> _Reading | None:
-    return _read(env, "env", *_TORCH_SET) if env.first("WORLD_SIZE") else None
-
-
-def _lightning(env: Variables) -> _Reading | None:
-    if not (env.first("WORLD_SIZE") and env.first("NODE_RANK")):
-        return None
-    found = _read(env, "lightning", "LOCAL_RANK", *_TORCH_SET[1:4], "NODE_RANK")
-    if found is None or not found.node_rank:
-        return found
-    # Lightning does not export the processes per node, but its nodes are all alike.
-    node, size = found.node_rank, found.world_size
-    fits = [n for n in range(found.rank + 1, size // (node + 1) + 1) if size % n == 0]
-    if found.local_world_size is not None:
-        fits = [n for n in fits if n == found.local_world_size]
-    if len(fits) != 1:
-        raise InvalidValueError(
-            f"NODE_RANK={node}, LOCAL_RANK={found.rank} and WORLD_SIZE={size} do not settle this "
-            "process's rank. Set LOCAL_WORLD_SIZE to the number of processes per node, or RANK."
-        )
-    return found._replace(rank=node * fits[0] + found.rank, local_world_size=fits[0])
-
-
-def _prefixed(source: str, prefix: str) -> Callable[[Variables], _Reading | None]:
-    fields = [prefix + field for field in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
-    return lambda env: _read(env, source, *fields)
-
-
-def _mpich(env: Variables) -> _Reading | None:
-    return _read(env, "mpich", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
-
-
-def _slurm(env: Variables) -> _Reading | None:
-    if not env.first("SLURM_PROCID"):
-        return None
-    if env.number("SLURM_PROCID") == 0:
-        negative = (env.text("SLURM_STEP_ID", "SLURM_STEPID") or "").startswith("-")
-        step = None if negative else env.number("SLURM_STEP_ID", "SLURM_STEPID")
-        # A shell from `srun --pty` is step 0; an srun typed into it inherits SLURM_PTY_PORT.
-        if (
-            step is None
-            or step >= _FIRST_SPECIAL_STEP
-            or (not step and env.first("SLURM_PTY_PORT"))
-        ):
-            return None
-    size = "SLURM_STEP_NUM_TASKS|SLURM_NTASKS"
-    found = _read(env, "slurm", "SLURM_PROCID", size, "SLURM_LOCALID", "", "SLURM_NODEID")
-    assert found is not None
-    layout = env.text("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE") or ""
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", layout)  # such as 4(x2),3
-    tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
-    node = found.node_rank or 0
-    if sum(tasks) == found.world_size and node < len(tasks):
-        return found._replace(local_world_size=tasks[node])
-    return found
-
-
-_INNERMOST_FIRST = (
-    _torchrun,
-    _paddle,
-    _by_hand,
-    _lightning,
-    _prefixed("openmpi", "OMPI_COMM_WORLD_"),
-    _prefixed("mvapich", "MV2_COMM_WORLD_"),
-    _mpich,
-    _prefixed("jsrun", "JSM_NAMESPACE_"),
-    _slurm,
-)
+    declared.rank_and_size, declared.address = place, where
 
 
 def topology(environ: Mapping[str, str] | None = None) -> Topology:
     """Read this process's place in its job from the launcher's variables. Local.
 
     Args:
-        environ: The variables to read; `os.environ` by default.
+        environ: The variables to read. By default they are this process's own, and then the
+            arguments of `xb.setup` and a Ray Train worker's context come before them.
 
     Raises:
         ValueError: A variable is malformed, out of range, or contradicts another.
+
+    Example:
+        >>> place = xbackend.topology({"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"})
+        >>> place.rank, place.world_size, place.source
+        (5, 8, 'env')
     """
     env = Variables(environ)
-    found = None
-    for detect in _INNERMOST_FIRST:
-        if found is None:
-            found = detect(env)
-        elif found.local_rank is None:
-            # A set without a local rank may be a copy of an outer launcher's, which knows more.
-            with suppress(InvalidValueError):
-                outer = detect(env)
-                if outer and (outer.rank, outer.world_size) == (found.rank, found.world_size):
-                    found = outer
-    if found is None or found.source not in ("torchrun", "paddle", "env", "lightning"):
-        _refuse_strays(env, found)
+    host = env.text("MASTER_ADDR")
+    if environ is not None:
+        found = innermost(env)
+    else:
+        host = declared.address[0] if declared.address else host
+        if (place := declared.rank_and_size) is None:
+            found = _own_reading(env)
+        else:
+            plain = Reading("setup", *place, env.number("LOCAL_RANK"), None, None)
+            found = _agreeing(env, place) or plain
     if found is None:
         return Topology(0, 1, 0, 1, 0, "single")
-    return _complete(env, found)
-
-
-def _refuse_strays(env: Variables, found: _Reading | None) -> None:
-    """Half a set of variables is fine only where it repeats what the launcher says."""
-    rank, size = (found.rank, found.world_size) if found else (0, 1)
-    strays = [("WORLD_SIZE", size, "RANK"), ("RANK", rank, "WORLD_SIZE")]
-    if found is None:
-        strays += [
-            ("LOCAL_RANK", 0, "RANK and WORLD_SIZE"),
-            ("PADDLE_TRAINERS_NUM", 1, "PADDLE_TRAINER_ID"),
-            ("OMPI_COMM_WORLD_SIZE", 1, "OMPI_COMM_WORLD_RANK"),
-            ("MV2_COMM_WORLD_SIZE", 1, "MV2_COMM_WORLD_RANK"),
-            ("PMI_SIZE", 1, "PMI_RANK"),
-            ("JSM_NAMESPACE_SIZE", 1, "JSM_NAMESPACE_RANK"),
-        ]
-    for name, expected, partner in strays:
-        value = env.number(name)
-        if value is not None and value != expected:
-            said = f", and {found.source} says rank {rank} of {size}" if found else ""
-            raise InvalidValueError(
-                f"{name}={value} is set without {partner}{said}. Set {partner} too, "
-                f"or unset {name}."
-            )
-
-
-def _complete(env: Variables, found: _Reading) -> Topology:
-    source, rank, size, local_rank, local_size, node = found
     # Kubeflow gives its first pod a loopback address although the others are elsewhere.
-    on_loopback = is_loopback(env.text("MASTER_ADDR") or "") and not env.first("KUBERNETES_PORT")
+    trusted = found.source == "setup" or not env.first("KUBERNETES_PORT")
+    return _complete(found, trusted and is_loopback(host or ""))
+
+
+def _own_reading(env: Variables) -> Reading | None:
+    if not ray_context.is_worker():
+        return innermost(env)
+    if (found := ray_context.train_place()) is not None:
+        return Reading("ray", *found)
+    return innermost(env, schedulers=False)  # theirs describe the srun or mpirun that started Ray
+
+
+def _agreeing(env: Variables, place: tuple[int, int]) -> Reading | None:
+    """Return the launcher's reading if it says the same as `place`, since it knows more."""
+    with suppress(InvalidValueError):
+        found = _own_reading(env)
+        if found is not None and (found.rank, found.world_size) == place:
+            return found
+    return None
+
+
+def _complete(found: Reading, on_loopback: bool) -> Topology:
+    source, rank, size, local_rank, local_size, node = found
     if local_size is None and (size == 1 or (on_loopback and local_rank in (None, rank))):
         local_size = size
     if local_rank is None:
@@ -256,12 +153,13 @@ def _complete(env: Variables, found: _Reading) -> Topology:
     return Topology(rank, size, local_rank, local_size, node, source)
 
 
-def is_loopback(host: str) -> bool:
-    """Tell whether `host` can only mean this machine."""
-    return host in ("localhost", "::1") or host.startswith("127.")
-
-
 def own_device_index(place: Topology, environ: Mapping[str, str] | None = None) -> int:
     """Return the index of the device that the launcher means this process to use."""
-    selected = Variables(environ).text("FLAGS_selected_gpus", "FLAGS_selected_xpus") or ""
-    return int(selected) if place.source == "paddle" and selected.isdigit() else place.local_rank
+    if place.source != "paddle":
+        return place.local_rank
+    env = Variables(environ)
+    # Paddle's launcher names it in FLAGS_selected_gpus, FLAGS_selected_npus and so on.
+    names = os.environ if environ is None else environ
+    flags = sorted(name for name in names if re.fullmatch(r"FLAGS_selected_(?!cpus)\w+s", name))
+    selected = env.text(f"FLAGS_selected_{env.text('PADDLE_XCCL_BACKEND')}s", *flags) or ""
+    return int(selected) if selected.isdigit() else place.local_rank

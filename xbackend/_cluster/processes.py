@@ -1,8 +1,10 @@
-"""Telling whether another process on this machine still runs. It needs Linux's /proc."""
+"""Other processes on this machine: whether they run, and what they are. It needs Linux's /proc."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +17,17 @@ class ProcessMark(NamedTuple):
     started: str
 
 
-def _status(pid: int) -> tuple[str, str]:
+class _Status(NamedTuple):
+    state: str
+    parent: int
+    group: int
+    has_terminal: bool
+    started: str
+
+
+def _status(pid: int) -> _Status:
     fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
-    return fields[0], fields[19]
+    return _Status(fields[0], int(fields[1]), int(fields[2]), fields[4] != "0", fields[19])
 
 
 def own_mark() -> ProcessMark | None:
@@ -25,7 +35,7 @@ def own_mark() -> ProcessMark | None:
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         space = f"{os.uname().nodename} {boot} {os.getuid()} {os.readlink('/proc/self/ns/pid')}"
-        return ProcessMark(space, os.getpid(), _status(os.getpid())[1])
+        return ProcessMark(space, os.getpid(), _status(os.getpid()).started)
     except OSError:
         return None
 
@@ -35,7 +45,28 @@ def has_ended(mark: ProcessMark | None, observer: ProcessMark | None) -> bool:
     if mark is None or observer is None or mark.space != observer.space:
         return False
     try:
-        state, started = _status(mark.pid)
+        status = _status(mark.pid)
     except OSError as error:
         return isinstance(error, (FileNotFoundError, ProcessLookupError))
-    return state in "ZX" or started != mark.started
+    return status.state in "ZX" or status.started != mark.started
+
+
+def was_typed_into(pid: int) -> bool:
+    """Tell whether `pid` is an interactive shell, from which this process was started.
+
+    Such a shell has a terminal, and puts each command into a process group of its own.
+    """
+    try:
+        shell, own = _status(pid), _status(os.getpid())
+    except OSError:  # as from inside a container, where our own terminal is the only sign
+        return os.isatty(0)
+    return shell.has_terminal and shell.group != own.group
+
+
+def ancestors_commands() -> Iterator[str]:
+    """Yield the command lines of this process's parent, its grandparent and so on."""
+    pid = os.getppid()
+    with suppress(OSError):
+        while pid:
+            yield os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes().replace(b"\0", b" "))
+            pid = _status(pid).parent

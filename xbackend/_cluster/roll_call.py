@@ -15,9 +15,9 @@ from contextlib import ExitStack, suppress
 from xbackend._base.errors import ExecutionError, WaitTimeoutError
 from xbackend._base.seeds import derive_seed
 from xbackend._cluster.addresses import Address
-from xbackend._cluster.launchers import is_loopback
+from xbackend._cluster.variables import is_loopback
 
-_GO, _LATE, _FAILED = "go", "late ", "failed "
+_GO, _LATE, _FAILED = "go at ", "late ", "failed "
 _GRACE = 1.0  # so that rank 0, which knows who is missing, gives up first
 
 
@@ -28,8 +28,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(listed) != 1)} {', '.join(map(str, listed[:10]))}{more}"
 
 
-def roll_call(address: Address, rank: int, world_size: int, timeout: float) -> None:
-    """Return once all ranks have called this, or raise on all that have."""
+def roll_call(address: Address, rank: int, world_size: int, timeout: float) -> Address:
+    """Wait until all ranks have called this, or raise on all that have.
+
+    Returns:
+        `address`, whose host is a loopback address only if every rank is on this machine.
+    """
     greeting = f"xbackend {derive_seed(address.job)} {world_size} "
     if rank == 0:
         verdict = _take(address, greeting, world_size, timeout)
@@ -41,26 +45,24 @@ def roll_call(address: Address, rank: int, world_size: int, timeout: float) -> N
             f"{verdict.removeprefix(_LATE)} never arrived. Check that every process was started "
             "and can reach that address, or raise setup(timeout=...)."
         )
-    if verdict != _GO:
+    if not verdict.startswith(_GO):
         raise ExecutionError(
             f"Cannot join the job at {address.host}:{address.port}: {verdict.removeprefix(_FAILED)}"
         )
+    reached = verdict.removeprefix(_GO)
+    if is_loopback(address.host) and not is_loopback(reached):
+        return address._replace(host=reached)
+    return address
 
 
 def _take(address: Address, greeting: str, world_size: int, timeout: float) -> str:
-    local = is_loopback(address.host)
+    # On all interfaces, as the frameworks' stores do: rank 0 alone may have been told "localhost".
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in address.host else socket.AF_INET
     try:
-        if local or not socket.has_dualstack_ipv6():
-            family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-            where = (address.host if local else "", address.port)
-            server = socket.create_server(where, family=family, backlog=world_size + 128)
-        else:
-            server = socket.create_server(
-                ("", address.port),
-                family=socket.AF_INET6,
-                backlog=world_size + 128,
-                dualstack_ipv6=True,
-            )
+        server = socket.create_server(
+            ("", address.port), family=family, backlog=world_size + 128, dualstack_ipv6=both
+        )
     except OSError as error:
         return f"rank 0 cannot listen there ({error.strerror}). Set MASTER_PORT to a free port."
     present: dict[socket.socket, int] = {}
@@ -78,6 +80,9 @@ def _take(address: Address, greeting: str, world_size: int, timeout: float) -> s
                         selector.register(peer, selectors.EVENT_READ, peer)
                     elif problem := _hear(key.data, selector, greeting, present):
                         verdict = _FAILED + problem
+        if verdict == _GO:
+            hosts = (peer.getsockname()[0].removeprefix("::ffff:") for peer in present)
+            verdict += next((host for host in hosts if not is_loopback(host)), address.host)
         for peer in present:  # only now that the port is free
             _say(peer, verdict)
     return verdict
@@ -118,7 +123,7 @@ def _answer(address: Address, line: str, timeout: float) -> str:
                 return f"{_LATE}rank 0 ({error})"
             time.sleep(0.05)
             continue
-        if verdict == _GO or verdict.startswith((_LATE, _FAILED)):
+        if verdict.startswith((_GO, _LATE, _FAILED)):
             return verdict
         if time.monotonic() >= deadline:
             return _LATE + "some rank"
