@@ -198,7 +198,7 @@ class Url:
             head += piece
             if len(head) > _IN_MEMORY_BYTES:
                 break
-        else:
+        if len(head) <= _IN_MEMORY_BYTES:
             self._attempt("write", lambda files, path: files.pipe_file(path, bytes(head)))
             return
         with tempfile.TemporaryDirectory(prefix="xbackend-") as folder:
@@ -208,11 +208,10 @@ class Url:
                 stream.writelines(rest)
             self._attempt("write", lambda files, path: files.put_file(str(staged), path))
 
-    def remove(self, names: Iterable[str]) -> None:
-        """Delete files of this folder. Those that are gone already do no harm."""
-        for name in names:
-            with suppress(NotFoundError):
-                (self / name)._attempt("delete", lambda files, path: files.rm_file(path))
+    def unlink(self) -> None:
+        """Delete this file, if it is there."""
+        with suppress(NotFoundError):
+            self._attempt("delete", lambda files, path: files.rm_file(path))
 
     def _connect(self) -> tuple[Any, str]:
         scheme = self.root.partition(":")[0]
