@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import paddle
 from paddle import nn
 
 from xbackend import UnsupportedError, hookimpl
-from xbackend.hookspecs.state import LayerKind, LayerParts, WeightRule
+from xbackend.hookspecs.state import LayerKind, LayerParts, Layout, WeightRule
 from xbackend_paddle import state_private
 
-# paddle.compat.nn.Linear is no nn.Linear, and needs no entry: it is in torch's layout already.
+_IMITATIONS = getattr(getattr(paddle, "compat", None), "nn", None)
+_IMITATED_LINEAR = getattr(_IMITATIONS, "Linear", ())
+_IMITATED_ATTENTION = getattr(_IMITATIONS, "MultiheadAttention", ())
 _KINDS: dict[type, LayerKind] = {
     nn.Linear: "linear",
     nn.Bilinear: "bilinear",
@@ -21,6 +23,10 @@ _KINDS: dict[type, LayerKind] = {
     state_private.BatchNorm: "batch_norm",
     state_private.InstanceNorm: "instance_norm",
     nn.LayerNorm: "layer_norm",
+    nn.GroupNorm: "group_norm",
+    nn.Embedding: "embedding",
+    **dict.fromkeys([nn.Conv1D, nn.Conv2D, nn.Conv3D], "conv"),
+    **dict.fromkeys([nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose], "conv_transpose"),
     nn.PReLU: "prelu",
     nn.layer.rnn.RNNBase: "rnn",
     nn.RNNCellBase: "rnn_cell",
@@ -31,15 +37,25 @@ _BUILT_IN_CELLS = (nn.SimpleRNNCell, nn.LSTMCell, nn.GRUCell)
 
 
 @hookimpl
-def xb_weight_layout() -> Literal["paddle"]:
-    return "paddle"
+def xb_weight_layout() -> Layout:
+    return Layout("paddle", _imitation_rules)
+
+
+def _imitation_rules(layer: Any) -> list[WeightRule] | None:
+    """Return the rules for Paddle's imitations of torch's layers, which have torch's layout."""
+    if isinstance(layer, _IMITATED_LINEAR):
+        return [WeightRule("weight")]
+    if isinstance(layer, _IMITATED_ATTENTION):
+        # Where its weights are separate, it splits the bias too.
+        return [WeightRule("in_proj_bias", [f"{part}_proj_bias" for part in "qkv"])]
+    return None
 
 
 @hookimpl
 def xb_layer_parts(layer: Any) -> LayerParts:
     tensors = state_private.persistent_tensors(layer)
     for name, tensor in tensors.items():
-        if not state_private.has_values(tensor):
+        if not state_private.has_values(tensor) and not state_private.is_sliced(tensor):
             raise UnsupportedError(
                 f"{type(layer).__name__}.{name} has no values yet. Initialise it first, or build "
                 "the model outside paddle.LazyGuard."
@@ -47,6 +63,8 @@ def xb_layer_parts(layer: Any) -> LayerParts:
     kind = next((_KINDS[base] for base in type(layer).__mro__ if base in _KINDS), None)
     if kind == "attention" and not layer.kdim == layer.vdim == layer.embed_dim:
         kind = "separate_attention"
+    if isinstance(layer, _IMITATED_LINEAR):
+        kind = "linear"
     # A cell that is built with bias_ih_attr=False still gets that bias, as frozen zeros.
     biases = ("bias_ih", "bias_hh") if isinstance(layer, _BUILT_IN_CELLS) else ()
     placeholders = frozenset(
@@ -55,17 +73,10 @@ def xb_layer_parts(layer: Any) -> LayerParts:
         if name in tensors and tensors[name].stop_gradient and not tensors[name].numpy().any()
     )
     shape = state_private.normalized_shape(layer) if kind == "layer_norm" else ()
-    return LayerParts(state_private.children(layer), tensors, kind, shape, placeholders)
-
-
-@hookimpl
-def xb_weight_rules(layer: Any) -> list[WeightRule] | None:
-    imitations = getattr(getattr(paddle, "compat", None), "nn", None)
-    is_attention = isinstance(layer, getattr(imitations, "MultiheadAttention", ()))
-    if is_attention and getattr(layer, "q_proj_bias", None) is not None:
-        # Where its weights are separate, this imitation of torch's layer splits the bias too.
-        return [WeightRule("in_proj_bias", [f"{part}_proj_bias" for part in "qkv"])]
-    return None
+    norms = list(state_private.norms(layer))
+    return LayerParts(
+        state_private.children(layer), tensors, kind, shape, placeholders, norms=norms
+    )
 
 
 @hookimpl

@@ -8,6 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import paddle
+from paddle.nn.utils.spectral_norm_hook import SpectralNorm
+from paddle.nn.utils.weight_norm_hook import WeightNorm
+
+from xbackend.hookspecs.state import Normalization
 
 BatchNorm = paddle.nn.layer.norm._BatchNormBase
 InstanceNorm = paddle.nn.layer.norm._InstanceNormBase
@@ -27,9 +31,24 @@ def persistent_tensors(layer: Any) -> dict[str, Any]:
     }
 
 
+def norms(layer: Any) -> Iterator[Normalization]:
+    """Yield a layer's weight norms and spectral norms."""
+    for hook in layer._forward_pre_hooks.values():
+        if isinstance(hook, WeightNorm):
+            yield Normalization("weight", hook.name, None if hook.dim == -1 else hook.dim)
+        elif isinstance(hook, SpectralNorm):
+            axis = hook.dim % getattr(layer, f"{hook.name}_orig").ndim
+            yield Normalization("spectral", hook.name, axis)
+
+
 def has_values(tensor: Any) -> bool:
     """Tell whether a tensor has the memory that its shape needs."""
     return bool(tensor._is_initialized()) or 0 in tensor.shape
+
+
+def is_sliced(tensor: Any) -> bool:
+    """Tell whether GroupSharded's third stage keeps a parameter's values, as a slice."""
+    return getattr(tensor, "fw_storage", None) is not None
 
 
 def normalized_shape(layer: Any) -> tuple[int, ...]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 
 from xbackend import UnsupportedError, hookimpl
-from xbackend.hookspecs.state import LayerKind, LayerParts
+from xbackend.hookspecs.state import LayerKind, LayerParts, Layout
 from xbackend_torch import private, state_private
 
 _KINDS: dict[type, LayerKind] = {
@@ -20,6 +20,10 @@ _KINDS: dict[type, LayerKind] = {
     state_private.BatchNorm: "batch_norm",
     state_private.InstanceNorm: "instance_norm",
     nn.LayerNorm: "layer_norm",
+    nn.GroupNorm: "group_norm",
+    nn.Embedding: "embedding",
+    **dict.fromkeys([nn.Conv1d, nn.Conv2d, nn.Conv3d], "conv"),
+    **dict.fromkeys([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d], "conv_transpose"),
     nn.PReLU: "prelu",
     nn.RNNBase: "rnn",
     nn.RNNCellBase: "rnn_cell",
@@ -31,8 +35,8 @@ _DTENSOR = "torch.distributed.tensor"
 
 
 @hookimpl
-def xb_weight_layout() -> Literal["torch"]:
-    return "torch"
+def xb_weight_layout() -> Layout:
+    return Layout("torch")
 
 
 @hookimpl
@@ -47,20 +51,35 @@ def xb_layer_parts(layer: Any) -> LayerParts:
             f"A quantized {type(layer).__name__} keeps packed weights that only torch can read. "
             "Use the model from before it was converted."
         )
-    tensors = state_private.persistent_tensors(layer)
+    tensors, children = state_private.persistent_tensors(layer), state_private.children(layer)
+    if "parametrizations" in children and nn.utils.parametrize.is_parametrized(layer):
+        # They are how the layer keeps its weights, and no layers of the model.
+        inside = children.pop("parametrizations")
+        for path, part in inside.named_modules(prefix="parametrizations", remove_duplicate=False):
+            held = state_private.persistent_tensors(part)
+            tensors |= {f"{path}.{name}": tensor for name, tensor in held.items()}
     for name, tensor in tensors.items():
         if problem := _problem_with(tensor):
             raise UnsupportedError(f"{type(layer).__name__}.{name} {problem}")
     kind = next((_KINDS[base] for base in type(layer).__mro__ if base in _KINDS), None)
     if kind == "attention" and not layer.kdim == layer.vdim == layer.embed_dim:
         kind = "separate_attention"
+    if kind is None and _is_gpt2_linear(layer):
+        kind = "transposed_linear"
     return LayerParts(
-        state_private.children(layer),
+        children,
         tensors,
         kind,
         tuple(layer.normalized_shape) if kind == "layer_norm" else (),
         has_extra_state=type(layer).get_extra_state is not nn.Module.get_extra_state,
+        norms=list(state_private.norms(layer)),
     )
+
+
+def _is_gpt2_linear(layer: Any) -> bool:
+    """Know the `Conv1D` of transformers, and the copies of it that models carry with them."""
+    is_named = any(base.__name__ == "Conv1D" for base in type(layer).__mro__)
+    return is_named and isinstance(getattr(layer, "nf", None), int)
 
 
 def _problem_with(tensor: Any) -> str | None:

@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
             )
         arrays = plan.laid_out(found.values, layout)
     size = sum(array.nbytes for array in arrays.values())
-    write_atomically(target, _with_progress(encode(arrays, layout), size, target.name))
+    write_atomically(target, _with_progress(encode(plan, arrays, layout), size, target.name))
     if not found.report.ok:
         print(found.report, file=sys.stderr)
     print(f"Wrote {len(arrays)} tensors in {layout} layout to {target}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ NAMES = frozenset([*_SAFETENSORS_CODES, "complex128"])
 NAME_BY_SAFETENSORS_CODE = {code: name for name, code in _SAFETENSORS_CODES.items()}
 
 
+@functools.cache
 def safetensors_code(dtype: np.dtype[Any]) -> str | None:
     """Return the code of `dtype` in a safetensors header, or None if the format lacks it."""
     return _SAFETENSORS_CODES.get(dtype.name)

@@ -25,6 +25,8 @@ class LazyArray(ABC):
 
     shape: Shape
     dtype: np.dtype[Any]
+    problem: str | None = None
+    """Why its values cannot be read, if they cannot."""
 
     @property
     def nbytes(self) -> int:
@@ -55,7 +57,11 @@ class LazyArray(ABC):
 
     def transposed(self) -> LazyArray:
         """Reverse the axes."""
-        return self._derive(lambda array: array.T, self.shape[::-1])
+        return self.permuted(range(len(self.shape))[::-1])
+
+    def permuted(self, axes: Sequence[int]) -> LazyArray:
+        """Put the axes in that order."""
+        return self._derive(lambda array: array.transpose(axes), _in_order(self.shape, axes))
 
     def reshaped(self, shape: Shape) -> LazyArray:
         return self if shape == self.shape else self._derive(lambda a: a.reshape(shape), shape)
@@ -213,8 +219,8 @@ class StoredArray(LazyArray):
         shape = (stop - start, *self.shape[1:])
         return self._view(shape, self.strides, start * self.strides[0])
 
-    def transposed(self) -> StoredArray:
-        return self._view(self.shape[::-1], self.strides[::-1])
+    def permuted(self, axes: Sequence[int]) -> StoredArray:
+        return self._view(_in_order(self.shape, axes), _in_order(self.strides, axes))
 
     def reshaped(self, shape: Shape) -> LazyArray:
         if self._is_dense():
@@ -308,6 +314,10 @@ def verify_all(arrays: Sequence[LazyArray]) -> None:
 
 def _threads_for(arrays: Iterable[LazyArray]) -> int:
     return MAX_THREADS if sum(array.nbytes for array in arrays) > BLOCK_BYTES else 1
+
+
+def _in_order(sizes: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(sizes[axis] for axis in axes)
 
 
 def _dense_strides(shape: Shape) -> Shape:

@@ -23,7 +23,7 @@ from xbackend._formats.copies import Array
 from xbackend._formats.detection import as_path, open_file
 from xbackend._formats.lazy import HeldArray
 from xbackend._plugins import registry
-from xbackend._weights.live import backend_of, layers_of, lazy_tensors
+from xbackend._weights.live import backend_of, lazy_tensors, models_in
 from xbackend._weights.map_builder import open_map
 
 ROOT = "(model)"
@@ -108,7 +108,6 @@ def trace(model: Any, /, *inputs: Any, **keywords: Any) -> Trace:
     """
     xb = backend_of(model)
     with open_map(xb, model) as plan:
-        nodes = {id(node.layer): node.layer for node in layers_of(xb, model).walk()}
         tensors = [tensor for weight in plan.weights.values() for tensor in weight.tensors]
         device = (
             runtime_of(xb).hooks.xb_tensor_info(tensors=tensors[:1])[0].device if tensors else None
@@ -124,12 +123,15 @@ def trace(model: Any, /, *inputs: Any, **keywords: Any) -> Trace:
     inputs, keywords = _as_tensors(xb, (inputs, keywords), device)
     with ExitStack() as stack:
         stack.enter_context(xb.preserve_rng())
-        stack.enter_context(runtime_of(xb).hooks.xb_inference(model=model))
-        for key, name in plan.layer_names.items():
-            callback = functools.partial(record, name or ROOT)
-            stack.callback(runtime_of(xb).hooks.xb_watch(layer=nodes[key], callback=callback))
+        models = models_in(xb, model)
+        for each in models:
+            stack.enter_context(runtime_of(xb).hooks.xb_inference(model=each))
+        first_places = {id(node.layer): node for node in reversed(plan.paths)}
+        for node in first_places.values():
+            callback = functools.partial(record, plan.paths[node] or ROOT)
+            stack.callback(runtime_of(xb).hooks.xb_watch(layer=node.layer, callback=callback))
         # A data-parallel wrapper would talk to the other ranks; a sharded model has to.
-        (model if plan.is_sharded else xb.unwrap(model))(*inputs, **keywords)
+        models[0 if plan.is_sharded else -1](*inputs, **keywords)
     return Trace(layers, xb.name)
 
 

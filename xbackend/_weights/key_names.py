@@ -32,6 +32,7 @@ _ONLY_IN = {
 def names_in(plan: WeightMap, layout: str) -> set[str]:
     """Return every name that the model's state dict has in `layout`."""
     names = {name for weight in plan.weights.values() for name in weight.form(layout).names}
+    names.update(weight.other_name for weight in plan.weights.values() if weight.other_name)
     return names.union(plan.counters if layout == "torch" else [*plan.aliases, *plan.zeros])
 
 
@@ -39,7 +40,7 @@ def clean_keys(plan: WeightMap, keys: Collection[str], rename: Rename | None) ->
     """Map names, renamed and free of wrappers' prefixes, to the keys that they come from."""
     known = names_in(plan, "torch") | names_in(plan, "paddle")
     paths = {name[: dot.end()] for name in known for dot in re.finditer(r"\.", name)}
-    apply = _renamer(rename)
+    apply = renamer(rename)
 
     def resolve(key: str, skip: int) -> str | None:
         # A pattern may be written with the wrappers' prefixes or without them.
@@ -47,14 +48,14 @@ def clean_keys(plan: WeightMap, keys: Collection[str], rename: Rename | None) ->
         if renamed is None:
             return None
         found = _find(renamed.split(".")[skip if renamed == key else 0 :], "", known, paths)
-        bare = _without_leading_wrappers(key)
+        bare = without_leading_wrappers(key)
         if found is None and bare != key and rename is not None:
             second = apply(bare)
             if second is None:
                 return None
             found = _find(second.split("."), "", known, paths)
             renamed = second if renamed == key else renamed
-        return found or _without_leading_wrappers(renamed)
+        return found or without_leading_wrappers(renamed)
 
     # The model may have a child of its own called `module`, so what all keys share goes as one.
     attempts = [{key: resolve(key, skip) for key in keys} for skip in range(_shared(keys) + 1)]
@@ -71,10 +72,10 @@ def clean_keys(plan: WeightMap, keys: Collection[str], rename: Rename | None) ->
 
 def _shared(keys: Iterable[str]) -> int:
     """Count the wrappers' prefixes that every key starts with."""
-    return min((k.count(".") - _without_leading_wrappers(k).count(".") for k in keys), default=0)
+    return min((k.count(".") - without_leading_wrappers(k).count(".") for k in keys), default=0)
 
 
-def _without_leading_wrappers(key: str) -> str:
+def without_leading_wrappers(key: str) -> str:
     while (split := key.partition("."))[0] in _WRAPPERS and split[2]:
         key = split[2]
     return key
@@ -90,7 +91,7 @@ def _find(steps: list[str], path: str, known: set[str], paths: set[str]) -> str 
     return path + steps[-1] if path + steps[-1] in known else None
 
 
-def _renamer(rename: Rename | None) -> Callable[[str], str | None]:
+def renamer(rename: Rename | None) -> Callable[[str], str | None]:
     if rename is None:
         return lambda key: key
     if isinstance(rename, Mapping):
@@ -144,7 +145,9 @@ def infer_layout(plan: WeightMap, source: Source, names: Mapping[str, str]) -> s
     if len(evidence) == 1:
         return next(iter(evidence))
     for weight in plan.weights.values():
-        at_stake = [name for name in (weight.name, *weight.paddle.names) if name in names]
+        at_stake = [
+            name for name in (weight.name, weight.other_name, *weight.paddle.names) if name in names
+        ]
         if weight.paddle.transposed and at_stake:
             found = " but ".join(f"{why} points to {layout}" for layout, why in evidence.items())
             raise InvalidValueError(

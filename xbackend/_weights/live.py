@@ -2,32 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, get_args
 
 import numpy as np
 
 from xbackend._backend import Backend, backend_named, runtime_of
+from xbackend._base.arguments import one_of
 from xbackend._base.dtypes import dtype_named
-from xbackend._base.errors import InvalidTypeError, UnsupportedError
+from xbackend._base.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from xbackend._formats import dtypes
 from xbackend._formats.copies import Array
 from xbackend._formats.lazy import HeldArray, LazyArray, read_all
 from xbackend._model.tree import Node, layer_tree
 from xbackend._plugins import registry
-from xbackend.hookspecs.state import LayerParts
+from xbackend.hookspecs.state import LayerKind, LayerParts, Layout
 
 
 def model_backend(model: object) -> Backend | None:
-    """Return the backend that has `model` as a model, if any."""
+    """Return the backend that has `model`, or what it wraps, as a model, if any."""
+    if isinstance(model, str | os.PathLike | dict):
+        return None
     name = registry.maker_of(type(model))
-    if name is None:
-        return None
-    xb = backend_named(name)
-    if isinstance(model, runtime_of(xb).tensor_types):
-        return None
-    runtime_of(xb).require("state")
-    return xb if isinstance(model, runtime_of(xb).model_types) else None
+    # A wrapper may be of any class, or a function. What it wraps has had its framework imported.
+    for candidate in [name] if name else [each.name for each in registry.imported_besides("")]:
+        inner = runtime_of(backend_named(candidate)).unwrap(model)
+        if (maker := registry.maker_of(type(inner))) is None:
+            continue
+        runtime = runtime_of(xb := backend_named(maker))
+        if isinstance(inner, runtime.tensor_types):
+            return None
+        runtime.require("state")
+        return xb if isinstance(inner, runtime.model_types) else None
+    return None
+
+
+def models_in(xb: Backend, model: Any) -> list[Any]:
+    """Return `model` and all that it wraps, but for the wrappers that are no models themselves."""
+    runtime = runtime_of(xb)
+    return [each for each in runtime.wrapper_chain(model) if isinstance(each, runtime.model_types)]
+
+
+def layout_of(xb: Backend) -> Layout:
+    """Return the layout that a backend supplies."""
+    layout = runtime_of(xb).hooks.xb_weight_layout()
+    if layout in ("torch", "paddle"):
+        return Layout(str(layout))
+    if not isinstance(layout, Layout):
+        raise InvalidValueError(
+            f"The {xb.name} backend's xb_weight_layout returned {layout!r}. Only 'torch' and "
+            "'paddle' are known by name. For any other layout, return an "
+            "xbackend.hookspecs.state.Layout with its rules."
+        )
+    kinds = get_args(LayerKind)
+    for kind in layout.rules if isinstance(layout.rules, Mapping) else ():
+        one_of(f"A kind of layer in the {layout.name} layout", kind, kinds)
+    return layout
 
 
 def backend_of(model: object) -> Backend:

@@ -20,6 +20,7 @@ from xbackend._weights.map_builder import open_map
 from xbackend._weights.matches import Match, match
 from xbackend._weights.report import LoadReport
 from xbackend._weights.sources import Source, open_source
+from xbackend._weights.transforms import Transform, require_matches
 from xbackend._weights.values import overflows
 from xbackend._weights.weight_map import LAYOUTS, WeightMap
 
@@ -34,6 +35,7 @@ def load_weights(
     key: str | None = None,
     rename: Rename | None = None,
     strict: bool = True,
+    transform: Transform | None = None,
 ) -> LoadReport:
     """Load weights from either framework into `model`. Local; collective for an FSDP model.
 
@@ -49,10 +51,19 @@ def load_weights(
         rename: Regular expressions and their replacements, applied to each key in turn, or a
             function of the key. None as the replacement or the result leaves the tensor out.
         strict: If False, load what fits and report the rest instead of raising.
+        transform: Regular expressions, and the function to apply to each tensor whose key has
+            one, before `rename`. It takes and returns a numpy array in the source's layout.
 
     Raises:
         ValueError: The source cannot be read, is ambiguous, or does not fit the model.
         OSError: The file is missing or unreadable.
+
+    Example:
+        >>> source = {"fc.weight": torch.ones(2, 2, 1, 1), "fc.bias": torch.zeros(2)}
+        >>> print(xbackend.load_weights(
+        ...     model, source, rename={"^fc.": ""}, transform={"weight$": np.squeeze}
+        ... ))
+        All weights match.
     """
     xb = backend_of(model)
     if not isinstance(strict, bool):
@@ -67,7 +78,11 @@ def load_weights(
             opened = live or open_source(source, key)
             if live is None:
                 refuse_contradiction(opened, layout)
-            found = match(plan, _apart(opened, plan), layout=layout, rename=rename, strict=strict)
+            require_matches(transform, opened.arrays)
+            opened = _apart(opened, plan)
+            found = match(
+                plan, opened, layout=layout, rename=rename, transform=transform, strict=strict
+            )
             for message in _cautions(plan, opened, found):
                 warnings.warn(message, stacklevel=4)
             return found
@@ -120,7 +135,7 @@ def _apart(source: Source, plan: WeightMap) -> Source:
 
 
 def _cautions(plan: WeightMap, source: Source, found: Match) -> list[str]:
-    messages = []
+    messages = list(found.cautions)
     if plan.weights and not found.values:
         messages.append(f"No weight in {source.label} fits the model, so nothing was loaded.")
     lost = [name for name, v in found.values.items() if overflows(v, plan.weights[name].dtype)]

@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xbackend._base.arguments import one_of
 from xbackend._base.errors import InvalidValueError
-from xbackend._formats.lazy import LazyArray, verify_all
+from xbackend._formats.lazy import LazyArray, Shape, verify_all
+from xbackend._weights import norm_matches, norms, transforms
 from xbackend._weights.key_names import Rename, clean_keys, infer_layout
-from xbackend._weights.report import LoadReport
+from xbackend._weights.orientation import Arrival, orient
+from xbackend._weights.report import Findings, LoadReport
+from xbackend._weights.routes import Route
 from xbackend._weights.sources import Source
+from xbackend._weights.transforms import Transform
 from xbackend._weights.values import cast_problem, same_values, with_true_dtype
-from xbackend._weights.weight_map import LAYOUTS, Form, Weight, WeightMap
+from xbackend._weights.weight_map import LAYOUTS, Form, Weight, WeightMap, is_square
 
 
 @dataclass
 class Match:
     """The source's values for a model's weights, by portable name, and what did not fit.
 
-    `incomplete` names the values that have some of q, k and v from the source, and the rest from
-    the model.
+    Attributes:
+        values: The values.
+        routes: How each was made. A weight that came under the name of its tie has none.
+        report: What did not fit.
+        incomplete: The values that have some of q, k and v from the source, and the rest from the
+            model.
+        cautions: What the user should be warned of.
+        advice: What to do if the report is not ok.
     """
 
-    values: dict[str, LazyArray]
-    report: LoadReport
-    incomplete: list[str]
+    values: dict[str, LazyArray] = field(default_factory=dict)
+    routes: dict[str, Route] = field(default_factory=dict)
+    report: LoadReport = field(default_factory=LoadReport)
+    incomplete: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
+    advice: str = ""
 
 
 def match(
@@ -33,19 +46,20 @@ def match(
     *,
     layout: str | None = None,
     rename: Rename | None = None,
+    transform: Transform | None = None,
     strict: bool = True,
 ) -> Match:
     """Check `source` against `plan`, checksums included. If `strict`, raise unless all fits."""
+    transforms.check(transform)
     names = clean_keys(plan, source.arrays, rename)
     if layout is None or source.is_certain:
         layout = infer_layout(plan, source, names)
-    matcher = _Matcher(plan, source, names, one_of("layout", layout, LAYOUTS), rename is not None)
-    found = matcher.run()
+    layout = one_of("layout", layout, LAYOUTS)
+    found = _Matcher(plan, source, names, layout, rename is not None, transform).run()
     if strict and not found.report.ok:
         raise InvalidValueError(
             f"The weights in {source.label}, read in {layout} layout, do not fit the model, which "
-            f"is unchanged.\n{found.report}\nMap names with rename=, or pass strict=False to load "
-            "what fits."
+            f"is unchanged.\n{found.report}\n{found.advice}"
         )
     verify_all(list(found.values.values()))
     return found
@@ -53,106 +67,219 @@ def match(
 
 class _Matcher:
     def __init__(
-        self, plan: WeightMap, source: Source, names: dict[str, str], layout: str, renamed: bool
+        self,
+        plan: WeightMap,
+        source: Source,
+        keys: dict[str, str],
+        layout: str,
+        renamed: bool,
+        transform: Transform | None,
     ) -> None:
         self._plan = plan
-        self._keys = names
-        self._arrays = {name: source.arrays[key] for name, key in names.items()}
+        self._source = source
+        self._keys = keys
         self._layout = layout
-        self._renamed = renamed
-        self._used: set[str] = set()
-        self._values: dict[str, LazyArray] = {}
-        self._report = LoadReport()
-        self._incomplete: list[str] = []
+        self._transform = transform
+        self._found = Match()
+        self._findings = Findings()
+        forms = {w: self._form_present(w, renamed) for w in plan.weights.values()}
+        self._forms = {weight: form for weight, form in forms.items() if form is not None}
+        arrivals = [
+            Arrival(keys[name], weight, form)
+            for weight, form in self._forms.items()
+            for name in form.names
+            if name in keys
+        ]
+        changed = {key for key, _, _ in arrivals if transforms.applies(transform, key)}
+        self._orientation = orient(source, layout, arrivals, changed)
+        self._may_be_turned = bool(self._orientation.doubts)
 
     def run(self) -> Match:
-        absent = [weight for weight in self._plan.weights.values() if not self._take(weight)]
+        found, weights = self._found, self._plan.weights
+        gains = [norm.vector for norm in self._plan.norms if norm.kind == "weight"]
+        for weight in self._forms:
+            if weight not in gains:
+                self._take(weight)
+        self._take_gains()
+        self._check_spectral_axes()
         supplied = self._settle_ties()
-        for weight in absent:
+        for weight in weights.values():
+            if weight in self._forms:
+                continue
             if all(id(tensor) in supplied for tensor in weight.tensors):
                 parts = [supplied[id(tensor)][1] for tensor in weight.tensors]
-                self._values[weight.name] = weight.to_portable(parts)
+                found.values[weight.name] = weight.to_portable(parts)
             elif not weight.is_optional:
-                self._report.missing += weight.form(self._layout).names
-        for name in self._arrays:
-            if name not in self._used and not self._is_spare(name):
-                self._report.unexpected.append(name)
-                if self._keys[name] != name:
-                    self._report._reasons[name] = f"stored as {self._keys[name]!r}"
-        ordered = {name: self._values[name] for name in self._plan.weights if name in self._values}
-        return Match(ordered, self._report, self._incomplete)
+                for name in weight.form(self._layout).names:
+                    self._note_missing(name, weight, weight.form(self._layout).shape)
+        used = {name for form in self._forms.values() for name in form.names}
+        for name, key in self._keys.items():
+            if name not in used and not self._is_spare(name):
+                self._findings.unexpected[name] = self._source.arrays[key].shape
+                if key != name:
+                    self._findings.reasons[name] = f"stored as {key!r}"
+        found.values = {name: found.values[name] for name in weights if name in found.values}
+        found.routes = {name: found.routes[name] for name in found.values if name in found.routes}
+        self._conclude()
+        return found
 
-    def _form_present(self, weight: Weight) -> Form | None:
-        forms = [weight.form(self._layout)]
-        if weight.either_name or self._renamed or not weight.paddle.names:
-            forms.append(weight.borrowed_form(self._layout) or weight.form("torch"))
-        if self._layout == "paddle" and len(weight.paddle.names) > 1:
+    def _conclude(self) -> None:
+        found, findings = self._found, self._findings
+        loaded = {key for route in found.routes.values() for key in route.keys}
+        if turned := sorted(self._orientation.turned & loaded):
+            findings.notes.append(
+                f"Transposed {len(turned)} that the source keeps the other way round, such as "
+                f"{turned[0]!r}."
+            )
+        findings.notes += self._source.notes
+        found.report = findings.report()
+        found.advice = "Map names with rename= (see match_layers), and shapes with transform=."
+        at_risk = any(is_square(route.form.shape) for route in found.routes.values())
+        if not (self._may_be_turned and (at_risk or self._orientation.doubts)):
+            found.advice += " Or pass strict=False to load what fits."
+
+    def _form_present(self, weight: Weight, renamed: bool) -> Form | None:
+        layout, own = self._layout, weight.form(self._layout)
+        forms = [own]
+        if weight.other_name is not None:
+            forms.append(Form((weight.other_name,), own.shape, own.axes))
+        if weight.either_name or renamed or not weight.paddle.names:
+            forms.append(weight.borrowed_form(layout) or weight.form("torch"))
+        if layout == "paddle" and len(weight.paddle.names) > 1:
             del forms[1:]  # Nobody can say which way round a packed matrix is in Paddle's layout.
-        return next((form for form in forms if self._arrays.keys() & set(form.names)), None)
+        return next((form for form in forms if any(n in self._keys for n in form.names)), None)
 
-    def _take(self, weight: Weight) -> bool:
-        """Take a weight's value, or report why not. Return False if the source has none of it."""
-        form = self._form_present(weight)
-        if form is None:
-            return False
+    def _route(self, weight: Weight) -> Route:
+        form = self._forms[weight]
+        keys = tuple(self._keys.get(name) for name in form.names)
+        return Route(weight, form, keys, self._transform, self._orientation.turned)
+
+    def _part(self, route: Route, key: str) -> LazyArray:
+        array = with_true_dtype(self._source.arrays[key], route.weight.dtype, self._layout)
+        return route.part(key, array)
+
+    def _take(self, weight: Weight, *, is_reshaped: bool = False) -> None:
+        """Take a weight's value, or report why not."""
+        route, found = self._route(weight), self._found
+        route.is_reshaped, form = is_reshaped, route.form
         parts: dict[str, LazyArray] = {}
-        for name in form.names:
-            if name not in self._arrays:
-                self._report.missing.append(name)
+        for name, key in zip(form.names, route.keys, strict=True):
+            if key is None:
+                self._note_missing(name, weight, form.shape)
                 continue
-            self._used.add(name)
-            part = with_true_dtype(self._arrays[name], weight.dtype, self._layout)
-            if form.shape == () and part.shape == (1,):  # Paddle had no 0-d tensors before 2.5.
-                part = part.reshaped(())
+            part = self._part(route, key)
             sibling, first = next(iter(parts.items()), (name, part))
-            if part.shape != form.shape:
-                self._reject(name, _shape_problem(part.shape, form.shape))
+            if problem := part.problem or self._orientation.doubts.get(key):
+                self._findings.reject(name, problem)
+            elif part.shape != form.shape:
+                self._may_be_turned |= part.shape[::-1] == form.shape
+                self._findings.reject(name, _shape_problem(part.shape, form.shape))
             elif part.dtype != first.dtype:
-                self._reject(name, f"it is {part.dtype}, but {sibling} is {first.dtype}")
+                self._findings.reject(name, f"it is {part.dtype}, but {sibling} is {first.dtype}")
             elif problem := cast_problem(part, weight.dtype):
-                self._reject(name, problem)
+                self._findings.reject(name, problem)
             else:
                 parts[name] = part
-        if parts and len(parts) < len(form.names):
-            self._incomplete.append(weight.name)
+        if not parts:
+            return
+        route.keys = tuple(self._keys[name] if name in parts else None for name in form.names)
+        if len(parts) < len(form.names):
+            found.incomplete.append(weight.name)
             parts = dict(zip(form.names, form.split(self._plan.value(weight)), strict=True)) | parts
-        if parts:
-            self._values[weight.name] = form.join(list(parts.values()), weight.shape)
-        return True
+        found.values[weight.name] = form.join(list(parts.values()), weight.shape)
+        found.routes[weight.name] = route
+
+    def _take_gains(self) -> None:
+        """Take the `g` of each weight norm, which may run along another axis in the source."""
+        found = self._found
+        present = [n for n in self._plan.norms if n.kind == "weight" and n.vector in self._forms]
+        pairs = {}
+        for norm in present:
+            route = self._route(norm.vector)
+            gain = self._part(route, self._keys[route.form.names[0]])
+            if norm.values.name in found.values and not gain.problem:
+                is_turned = found.routes[norm.values.name].keys[0] in self._orientation.turned
+                pairs[norm] = (
+                    found.values[norm.values.name],
+                    gain.transposed() if is_turned else gain,
+                )
+        told = norm_matches.find_axes(self._plan, self._layout, pairs)
+        for norm in present:
+            if norm not in told.axes or told.axes[norm] == norm_matches.model_axis(norm):
+                self._take(norm.vector, is_reshaped=norm in told.axes)
+                continue
+            both = norms.along_another_axis(*pairs[norm], told.axes[norm], norm.axis)
+            for weight, value in zip((norm.values, norm.vector), both, strict=True):
+                found.values[weight.name], found.routes[weight.name] = value, self._route(weight)
+                found.routes[weight.name].is_recomputed = True
+            self._findings.notes.append(
+                f"Recomputed {norm.vector.name!r} for the model's axis. The layer computes the "
+                "same, but trains differently."
+            )
+        if told.supposed:
+            found.cautions.append(
+                f"{self._source.label} does not show which axis {told.supposed[0].vector.name!r} "
+                "runs along, as its Linear is square. It was taken for the outputs, as in the "
+                "model, which is dim=1 in Paddle. If it had Paddle's default, the layer is now "
+                "wrong: build it with dim=1 in torch, or move the weights with save_weights to a "
+                ".safetensors file."
+            )
+
+    def _check_spectral_axes(self) -> None:
+        for norm in self._plan.norms:
+            route = self._found.routes.get(norm.vector.name)
+            values = self._found.routes.get(norm.values.name)
+            if norm.kind != "spectral" or route is None or values is None:
+                continue
+            stated = self._source.axes.get(route.keys[0] or "")
+            if stated is not None and values.keys[0] in self._orientation.turned:
+                stated = 1 - stated
+            if stated not in (None, norm.axis):
+                del self._found.values[norm.vector.name]
+                self._findings.reject(
+                    route.form.names[0],
+                    f"its spectral norm runs along axis {stated} of torch's layout, and the "
+                    f"model's along axis {norm.axis}. Give spectral_norm the matching dim",
+                )
 
     def _settle_ties(self) -> dict[int, tuple[str, LazyArray]]:
         """Return who supplies each native tensor. A tied one must get the same from all."""
+        values = self._found.values
         supplied: dict[int, tuple[str, LazyArray]] = {}
         disputed = set()
-        for name, value in self._values.items():
+        for name, value in values.items():
             weight = self._plan.weights[name]
             label = (weight.form(self._layout).names or (name,))[0]
             for tensor, part in zip(weight.tensors, weight.to_native(value), strict=True):
                 first, earlier = supplied.setdefault(id(tensor), (label, part))
                 if earlier is not part and not same_values(earlier, part):
-                    self._reject(label, f"the model ties it to {first}, but their values differ")
+                    reason = f"the model ties it to {first}, but their values differ"
+                    self._findings.reject(label, reason)
                     disputed.add(id(tensor))
-        for name in list(self._values):
+        for name in list(values):
             if disputed.intersection(map(id, self._plan.weights[name].tensors)):
-                del self._values[name]
+                del values[name]
         return {key: entry for key, entry in supplied.items() if key not in disputed}
+
+    def _note_missing(self, name: str, weight: Weight, shape: Shape) -> None:
+        can_turn = weight.output_axis is not None and self._layout == "torch"
+        self._findings.missing[name] = [shape, shape[::-1]] if can_turn else [shape]
 
     def _is_spare(self, name: str) -> bool:
         """Tell whether a tensor is one that the layout has and that means nothing to the model."""
-        plan = self._plan
+        plan, array = self._plan, self._source.arrays[self._keys[name]]
         layer, _, leaf = name.rpartition(".")
         if name in plan.counters or (leaf == "_extra_state" and layer in plan.extra_state):
             return True
         if self._layout == "torch":
             return False
-        return name in plan.aliases or (name in plan.zeros and not self._arrays[name].read().any())
-
-    def _reject(self, name: str, reason: str) -> None:
-        if name not in self._report.mismatched:
-            self._report.mismatched.append(name)
-            self._report._reasons[name] = reason
+        return name in plan.aliases or (name in plan.zeros and not array.read().any())
 
 
-def _shape_problem(found: tuple[int, ...], wanted: tuple[int, ...]) -> str:
-    hint = ", which is its transpose: check layout=" if found[::-1] == wanted else ""
+def _shape_problem(found: Shape, wanted: Shape) -> str:
+    hint = ""
+    if found[::-1] == wanted:
+        hint = ", which is its transpose: check layout="
+    elif sorted(n for n in found if n != 1) == sorted(n for n in wanted if n != 1):
+        hint = ", which transform= could make of it"
     return f"its shape is {found} and the model needs {wanted}{hint}"

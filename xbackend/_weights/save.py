@@ -16,7 +16,7 @@ from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._weights.live import backend_of
 from xbackend._weights.load import extra_state_caution, on_every_rank
 from xbackend._weights.map_builder import open_map
-from xbackend._weights.weight_map import WeightMap
+from xbackend._weights.weight_map import WeightMap, portable_metadata
 
 _LAYOUT_BY_SUFFIX = {".safetensors": "torch", ".pdparams": "paddle"}
 
@@ -34,6 +34,9 @@ def save_weights(model: Any, path: str | os.PathLike[str]) -> None:
     Raises:
         ValueError: The suffix is neither, or the format cannot hold one of the tensors.
         OSError: The write failed. An earlier file at `path` is unchanged.
+
+    Example:
+        >>> xbackend.save_weights(model, "model.safetensors")
     """
     xb, target = backend_of(model), as_path(path)
     layout = layout_for(target)
@@ -44,7 +47,7 @@ def save_weights(model: Any, path: str | os.PathLike[str]) -> None:
 
         def write() -> None:
             if not plan.is_sharded or xb.is_main:
-                write_atomically(target, encode(plan.laid_out(values, layout), layout))
+                write_atomically(target, encode(plan, plan.laid_out(values, layout), layout))
 
         on_every_rank(plan, "save_weights", write)
 
@@ -59,11 +62,13 @@ def layout_for(path: Path) -> str:
     return _LAYOUT_BY_SUFFIX[path.suffix.lower()]
 
 
-def encode(arrays: Mapping[str, LazyArray], layout: str) -> Iterator[bytes | memoryview]:
+def encode(
+    plan: WeightMap, arrays: Mapping[str, LazyArray], layout: str
+) -> Iterator[bytes | memoryview]:
     """Yield the file for a state dict in `layout`."""
     if layout == "paddle":
         return pdparams.encode(arrays)
-    return safetensors_files.encode(arrays, safetensors_files.PORTABLE_METADATA)
+    return safetensors_files.encode(arrays, portable_metadata(plan))
 
 
 def _gathered(plan: WeightMap) -> dict[str, LazyArray]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ from xbackend._formats.detection import as_path, open_file, open_shards
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._plugins import registry
 from xbackend._storage import is_checkpoint, model_files
-from xbackend._weights.live import lazy_tensors, model_backend
+from xbackend._weights.live import layout_of, lazy_tensors, model_backend
 from xbackend._weights.map_builder import open_map
+from xbackend._weights.weight_map import LAYOUTS, stored_axes
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Source:
         layout: The layout that the source's container points to, if any.
         is_certain: Whether xbackend itself put the arrays in that layout.
         addresses: For each array in memory, where it starts; None if that is not on the CPU.
+        axes: What `WeightMap.axes` said of the model that the arrays come from, if that is known.
+        notes: What there is to say about how it was read.
     """
 
     label: str
@@ -40,6 +43,22 @@ class Source:
     layout: str | None = None
     is_certain: bool = False
     addresses: dict[str, int | None] = field(default_factory=dict)
+    axes: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def under(self, key: str | None) -> Source:
+        """Return the part of a flat source that `key` names."""
+        return self if key is None else self.narrowed(choose(self.arrays, key, self.label))
+
+    def narrowed(self, arrays: dict[str, LazyArray]) -> Source:
+        """Return the source of some of these arrays, which may have new names."""
+        names = {id(array): name for name, array in self.arrays.items()}
+        old = {name: names.get(id(array)) for name, array in arrays.items()}
+        addresses = {
+            name: self.addresses[was] for name, was in old.items() if was in self.addresses
+        }
+        axes = {name: self.axes[was] for name, was in old.items() if was in self.axes}
+        return replace(self, arrays=arrays, addresses=addresses, axes=axes)
 
 
 class StoredWeights(Mapping[str, Array]):
@@ -89,11 +108,9 @@ def open_source(source: object, key: str | None) -> Source:
     if isinstance(source, str | os.PathLike):
         return from_path(as_path(source), key)
     if isinstance(source, StoredWeights):
-        stored = source.source
-        arrays = choose(stored.arrays, key, stored.label)
-        return Source(stored.label, arrays, stored.layout, stored.is_certain)
+        return source.source.under(key)
     if (xb := model_backend(source)) is not None:
-        return _from_model(xb, source, key)
+        return _from_model(xb, source).under(key)
     if isinstance(source, Mapping):
         return _from_mapping(source, key)
     raise InvalidTypeError(
@@ -105,29 +122,30 @@ def open_source(source: object, key: str | None) -> Source:
 def from_path(path: Path, key: str | None) -> Source:
     if is_checkpoint(path):
         contents = open_shards(model_files(path, key))
-        return Source(str(path), choose(contents.root, None, str(path)), "torch", is_certain=True)
+        return replace(from_contents(contents, None, str(path)), layout="torch", is_certain=True)
     return from_contents(open_file(path), key, str(path))
 
 
 def from_contents(contents: Contents, key: str | None, label: str) -> Source:
     is_ours = safetensors_files.VERSION_KEY in contents.metadata
-    return Source(label, choose(contents.root, key, label), contents.layout, is_ours)
+    arrays = choose(contents.root, key, label)
+    whole = contents.root if is_ours and isinstance(contents.root, dict) else arrays
+    source = Source(label, whole, contents.layout, is_ours, axes=stored_axes(contents.metadata))
+    return source.narrowed(arrays)
 
 
-def _from_model(xb: Backend, model: object, key: str | None) -> Source:
+def _from_model(xb: Backend, model: object) -> Source:
     label = f"the {xb.name} model {type(xb.unwrap(model)).__name__}"
     with open_map(xb, model) as plan:
         arrays = {n: v for n, v in plan.values().items() if not plan.weights[n].is_placeholder}
         if plan.is_sharded:
             arrays = {name: HeldArray.of(array.read()) for name, array in arrays.items()}
-        chosen = choose(arrays, key, label)
-        names = {id(array): name for name, array in arrays.items()}
         addresses = {
-            name: _address(xb, plan.weights[names[id(array)]].tensors[0])
-            for name, array in chosen.items()
+            name: _address(xb, plan.weights[name].tensors[0])
+            for name in arrays
             if not plan.is_sharded
         }
-    return Source(label, chosen, "torch", is_certain=True, addresses=addresses)
+        return Source(label, arrays, "torch", True, addresses, plan.axes())
 
 
 def _is_array(value: object) -> bool:
@@ -153,7 +171,7 @@ def _from_mapping(mapping: Mapping[Any, Any], key: str | None) -> Source:
             raise InvalidValueError(f"{name!r} is on the meta device, and so has no values.")
         (source.arrays[name],) = lazy_tensors(xb, [value])
         source.addresses[name] = _address(xb, value)
-        layouts.add(runtime_of(xb).hooks.xb_weight_layout())
+        layouts.add(own if (own := layout_of(xb).name) in LAYOUTS else None)
     source.layout = layouts.pop() if len(layouts) == 1 else None
     return source
 

@@ -1,4 +1,4 @@
-"""The plan of a live model: which native tensors make up each portable weight, and how.
+"""The map of a live model: which native tensors make up each portable weight, and how.
 
 A portable weight has torch's name and layout. The ways between it and the native tensors work on
 any arrays of the same shapes, such as an optimizer's moments.
@@ -6,7 +6,8 @@ any arrays of the same shapes, such as an optimizer's moments.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,29 +15,42 @@ import numpy as np
 
 from xbackend._backend import Backend
 from xbackend._formats.lazy import HeldArray, JoinedArray, LazyArray, Shape
-from xbackend._weights.live import lazy_tensors
+from xbackend._formats.safetensors_files import PORTABLE_METADATA
+from xbackend._weights.live import Layer, lazy_tensors
 
 LAYOUTS = ("torch", "paddle")
+"""The layouts that a file can have."""
+
+_AXES_KEY = "xbackend.axes"
 
 
 @dataclass(frozen=True)
 class Form:
-    """One way to hold a portable weight: as equal parts of its first axis, each of `shape`."""
+    """One way to hold a portable weight: as equal parts of its first axis, one for each name.
+
+    Each part has its axes put in the order `axes`, if there is one, and is then given `shape`.
+    """
 
     names: tuple[str, ...]
     shape: Shape
-    transposed: bool = False
+    axes: tuple[int, ...] = ()
+
+    @property
+    def transposed(self) -> bool:
+        return bool(self.axes)
 
     def split(self, whole: LazyArray) -> list[LazyArray]:
         if not self.names:
             return []
         step = len(whole) // len(self.names)
         parts = [whole.rows(i * step, (i + 1) * step) for i in range(len(self.names))]
-        return [p.transposed() if self.transposed else p.reshaped(self.shape) for p in parts]
+        return [(p.permuted(self.axes) if self.axes else p).reshaped(self.shape) for p in parts]
 
     def join(self, parts: Sequence[LazyArray], shape: Shape) -> LazyArray:
         each = part_shape(shape, len(parts))
-        turned = [p.transposed() if self.transposed else p.reshaped(each) for p in parts]
+        turned = [part.reshaped(permuted(each, self.axes)) for part in parts]
+        if self.axes:
+            turned = [part.permuted(inverse(self.axes)) for part in turned]
         return turned[0] if len(turned) == 1 else JoinedArray(turned)
 
 
@@ -44,7 +58,19 @@ def part_shape(shape: Shape, count: int) -> Shape:
     return shape if count == 1 else (shape[0] // count, *shape[1:])
 
 
-@dataclass(frozen=True, eq=False)
+def permuted(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(shape[axis] for axis in axes) if axes else shape
+
+
+def inverse(axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(axes.index, range(len(axes))))
+
+
+def is_square(shape: Shape) -> bool:
+    return len(shape) == 2 and shape[0] == shape[1] > 1
+
+
+@dataclass(eq=False)
 class Weight:
     """One portable weight of a live model.
 
@@ -53,8 +79,12 @@ class Weight:
         shape: Its shape there.
         dtype: The dtype of its tensors.
         tensors: The model's own tensors that hold it: three for Paddle's q, k and v, else one.
-        native: How they hold it.
+        layer: The layer that it belongs to.
+        native: How the tensors hold it.
         paddle: How Paddle holds it. It has no names if Paddle has no such weight.
+        output_axis: For the matrix of a linear map, its axis of outputs in torch's layout.
+        other_name: What torch's other spelling of a weight norm or spectral norm calls it.
+        follows: The weight that shares its tensor, if that one's layout has overruled its own.
         either_name: Whether files of one layout commonly use the other layout's names for it.
         is_placeholder: Whether it is the zeros that Paddle keeps for an absent bias.
     """
@@ -63,14 +93,22 @@ class Weight:
     shape: Shape
     dtype: np.dtype[Any]
     tensors: tuple[Any, ...]
+    layer: Layer
     native: Form
     paddle: Form
+    output_axis: int | None = None
+    other_name: str | None = None
+    follows: Weight | None = None
     either_name: bool = False
     is_placeholder: bool = False
 
     @property
     def is_optional(self) -> bool:
         return self.is_placeholder or not self.paddle.names
+
+    @property
+    def is_table(self) -> bool:
+        return self.layer.parts.kind == "embedding" and len(self.shape) == 2
 
     def to_portable(self, parts: Sequence[LazyArray]) -> LazyArray:
         """Turn one array for each of `tensors`, shaped like it, into one in torch's layout."""
@@ -88,7 +126,24 @@ class Weight:
         count = len(self.paddle.names)
         if layout == "torch":
             return Form(self.paddle.names, part_shape(self.shape, count)) if count else None
-        return Form((self.name,), self.paddle.shape, self.paddle.transposed) if count == 1 else None
+        return Form((self.name,), self.paddle.shape, self.paddle.axes) if count == 1 else None
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """A weight norm or spectral norm of a live model.
+
+    Attributes:
+        kind: "weight" or "spectral".
+        values: The weight that it normalises: `v`, or `orig`.
+        vector: The weight that runs along `axis`: `g`, or `u`.
+        axis: That axis of `values` in torch's layout, or None for one norm of the whole.
+    """
+
+    kind: str
+    values: Weight
+    vector: Weight
+    axis: int | None
 
 
 @dataclass
@@ -97,9 +152,11 @@ class WeightMap:
 
     Attributes:
         xb: Its backend.
+        layout: The name of the backend's layout.
         is_sharded: Whether reading or writing its tensors is collective.
         weights: Each weight by its portable name. Tied weights appear under all their names.
-        layer_names: Each layer's portable path, by the layer's `id`. The root's is "".
+        norms: Its weight norms and spectral norms.
+        paths: The portable path of each layer, at each of its places. The root's is "".
         extra_state: The layers that keep state besides tensors, by portable path.
         counters: The counts of batches that torch's layout has, and that Paddle does not keep.
         aliases: Second names in Paddle's layout, and the first name of each.
@@ -107,9 +164,11 @@ class WeightMap:
     """
 
     xb: Backend
+    layout: str
     is_sharded: bool = False
     weights: dict[str, Weight] = field(default_factory=dict)
-    layer_names: dict[int, str] = field(default_factory=dict)
+    norms: list[Norm] = field(default_factory=list)
+    paths: dict[Layer, str] = field(default_factory=dict)
     extra_state: dict[str, Any] = field(default_factory=dict)
     counters: list[str] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)
@@ -121,6 +180,12 @@ class WeightMap:
 
     def values(self) -> dict[str, LazyArray]:
         return {name: self.value(weight) for name, weight in self.weights.items()}
+
+    def axes(self) -> dict[str, int]:
+        """Return what shapes do not show: each matrix's axis of outputs, and each `u`'s axis."""
+        axes = {n: w.output_axis for n, w in self.weights.items()}
+        axes |= {norm.vector.name: norm.axis for norm in self.norms if norm.kind == "spectral"}
+        return {name: axis for name, axis in axes.items() if axis is not None}
 
     def laid_out(self, values: dict[str, LazyArray], layout: str) -> dict[str, LazyArray]:
         """Turn portable values into the whole state dict that a model of `layout` expects."""
@@ -137,3 +202,17 @@ class WeightMap:
         return arrays | {
             alias: arrays[name] for alias, name in self.aliases.items() if name in arrays
         }
+
+
+def portable_metadata(plan: WeightMap) -> dict[str, str]:
+    """Return the metadata of a portable file of this model's weights."""
+    axes = json.dumps(plan.axes(), separators=(",", ":"))
+    return PORTABLE_METADATA | ({} if axes == "{}" else {_AXES_KEY: axes})
+
+
+def stored_axes(metadata: Mapping[str, str]) -> dict[str, int]:
+    """Return the `WeightMap.axes` in a file's metadata. Most files have none."""
+    try:
+        return {n: a for n, a in json.loads(metadata[_AXES_KEY]).items() if type(a) is int}
+    except (KeyError, ValueError, AttributeError, RecursionError):
+        return {}

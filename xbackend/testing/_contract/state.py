@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -13,7 +14,7 @@ import pytest
 import xbackend
 from xbackend._backend import runtime_of
 from xbackend.hookspecs.state import WeightRule
-from xbackend.testing._contract.base import offered, on_ranks, refused
+from xbackend.testing._contract.base import needs_api, offered, on_ranks, refused
 from xbackend.testing._contract.checkpoints import CheckpointContract
 
 _RANDOM = np.random.RandomState(0)
@@ -165,6 +166,40 @@ class StateContract(CheckpointContract):
         }.items():
             with refused(ValueError, reason):
                 self._saved(layer)
+
+    @needs_api(2)
+    def test_a_rule_can_put_axes_in_any_order(self, monkeypatch: pytest.MonkeyPatch) -> None:
+        layer = offered(self.harness.counting_layer(), "layer of its own")
+        rules = [WeightRule("matrix", axes=(..., 0))]
+        monkeypatch.setattr(runtime_of(self.xb).hooks, "xb_weight_rules", lambda layer: rules)
+        state = {"matrix": np.array([[1, 2], [3, 4]], "float32"), "calls": np.array([5])}
+        xbackend.load_weights(layer, state, layout="torch")
+        assert self._saved(layer, ".pdparams")["matrix"].tolist() == [[1, 3], [2, 4]]
+        rules[0] = WeightRule("matrix", axes=(2, 0, 1))
+        with refused(ValueError, "no order of"):
+            self._saved(layer)
+
+    def test_a_layout_that_is_only_a_name_is_refused(self, monkeypatch: pytest.MonkeyPatch) -> None:
+        monkeypatch.setattr(runtime_of(self.xb).hooks, "xb_weight_layout", lambda: "flax")
+        with refused(ValueError, "returned 'flax'.*Layout"):
+            self._saved(self._linear())
+
+    def test_a_wrapper_that_is_no_model_is_seen_through(
+        self, monkeypatch: pytest.MonkeyPatch
+    ) -> None:
+        hooks = runtime_of(self.xb).hooks
+        wrapper, unwrap = SimpleNamespace(inner=self._model()), hooks.xb_unwrap
+        monkeypatch.setattr(
+            hooks,
+            "xb_unwrap",
+            lambda model: model.inner if model is wrapper else unwrap(model=model),
+        )
+        xbackend.load_weights(wrapper, _STATE)
+        self._assert_computes_the_reference(wrapper)
+        np.testing.assert_equal(self._saved(wrapper), _STATE | {"1.num_batches_tracked": 0})
+        copy = self._model()
+        xbackend.load_weights(copy, wrapper)
+        self._assert_computes_the_reference(copy)
 
     def test_wrong_arguments_are_refused(self, tmp_path: Path) -> None:
         wrong: Any = "pytorch"

@@ -1,12 +1,15 @@
-"""How each kind of layer differs between torch's layout and Paddle's."""
+"""The layout of a `.pdparams` file: how each kind of layer differs there from the portable form.
+
+It is here and not in Paddle's backend because such files are read and written without Paddle.
+"""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from xbackend._weights.live import Layer, locate
-from xbackend.hookspecs.state import WeightRule
+from xbackend.hookspecs.state import LayerParts, WeightRule
 
 
 @dataclass
@@ -29,13 +32,17 @@ class LayerRules:
     zeros: dict[str, str] = field(default_factory=dict)
 
 
-def rules_for(node: Layer) -> LayerRules:
-    """Return the rules for a layer's kind. Those for weights that it lacks do no harm."""
-    match node.parts.kind:
+# Pruning, and a norm that the backend does not report, keep the matrix under the other names.
+_LINEAR = LayerRules(
+    [WeightRule(n, transpose=True) for n in ("weight", "weight_v", "weight_orig", "weight_mask")]
+)
+
+
+def rules_for(parts: LayerParts, has: Callable[[str], bool]) -> LayerRules:
+    """Return the rules for a layer, which `has` weights by name. Others' rules do no harm."""
+    match parts.kind:
         case "linear":
-            # Weight norm, spectral norm and pruning keep the matrix under these other names.
-            names = ["weight", "weight_v", "weight_orig", "weight_mask"]
-            return LayerRules([WeightRule(name, transpose=True) for name in names])
+            return _LINEAR
         case "bilinear":
             return LayerRules([WeightRule("bias", torch_shape=(-1,), paddle_shape=(1, -1))])
         case "batch_norm":
@@ -44,16 +51,16 @@ def rules_for(node: Layer) -> LayerRules:
         case "instance_norm":
             return LayerRules([WeightRule("weight", "scale")])
         case "layer_norm":
-            shape, names = node.parts.normalized_shape, ["weight", "bias"]
+            shape, names = parts.normalized_shape, ["weight", "bias"]
             return LayerRules([WeightRule(n, torch_shape=shape, paddle_shape=(-1,)) for n in names])
         case "prelu":
             return LayerRules([WeightRule("weight", "_weight")])
         case "rnn":
-            return _stacked_rnn(node)
-        case "rnn_cell" if "weight_ih" in node.parts.tensors:
+            return _stacked_rnn(has)
+        case "rnn_cell" if has("weight_ih"):
             return LayerRules(zeros={"bias_ih": "weight_ih", "bias_hh": "weight_ih"})
         case "attention" | "separate_attention":
-            return _attention(packed=node.parts.kind == "attention")
+            return _attention(packed=parts.kind == "attention")
         case "decoder_layer":
             return LayerRules([WeightRule("multihead_attn", "cross_attn")])
     return LayerRules()
@@ -69,23 +76,20 @@ def _attention(*, packed: bool) -> LayerRules:
     return LayerRules(rules, either_name=True)
 
 
-def _stacked_rnn(node: Layer) -> LayerRules:
-    own = node.parts.tensors
-    two_way = "weight_ih_l0_reverse" in own
+def _stacked_rnn(has: Callable[[str], bool]) -> LayerRules:
+    two_way = has("weight_ih_l0_reverse")
     directions = {"": "cell_fw", "_reverse": "cell_bw"} if two_way else {"": "cell"}
-    projected = any(
-        locate(node, name) for name in ("weight_hr_l0", f"0.{directions['']}.weight_ho")
-    )
+    projected = has("weight_hr_l0") or has(f"0.{directions['']}.weight_ho")
     parts = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
     rules = LayerRules(either_name=True)
     exposed, in_cells = [], []
-    for depth in itertools.takewhile(lambda d: f"weight_ih_l{d}" in own, itertools.count()):
+    for depth in itertools.takewhile(lambda d: has(f"weight_ih_l{d}"), itertools.count()):
         for direction, attribute in directions.items():
             suffix, cell = f"_l{depth}{direction}", f"{depth}.{attribute}."
             for part in parts:
                 rules.weights.append(WeightRule(part + suffix, cell + part))
                 in_cells.append(cell + part)
-                if part + suffix in own:
+                if has(part + suffix):
                     exposed.append(part + suffix)
                 else:
                     rules.zeros[cell + part] = f"weight_ih{suffix}"

@@ -1,0 +1,65 @@
+"""The way from a source's tensors to one portable weight, for other arrays to take as well."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from xbackend._base.errors import InvalidValueError
+from xbackend._formats.lazy import HeldArray, LazyArray
+from xbackend._weights.transforms import Transform, transformed
+from xbackend._weights.weight_map import Form, Weight
+
+
+@dataclass
+class Route:
+    """How one weight was made.
+
+    Attributes:
+        weight: The weight.
+        form: How the source holds it.
+        keys: The source's key for each part of `form`, or None where it has none that fits.
+        transform: The user's functions.
+        turned: The keys that are transposed on the way.
+        is_reshaped: Whether a part may come in another shape of the same size, as a `g` may.
+        is_recomputed: Whether the weight was worked out from several, which no moment can be.
+    """
+
+    weight: Weight
+    form: Form
+    keys: tuple[str | None, ...]
+    transform: Transform | None
+    turned: Collection[str]
+    is_reshaped: bool = False
+    is_recomputed: bool = False
+
+    def part(self, key: str, array: LazyArray) -> LazyArray:
+        """Bring one array of the source as near as it goes to the shape of `form`."""
+        part = transformed(self.transform, key, array)
+        part = part.transposed() if key in self.turned else part
+        # Paddle had no 0-d tensors before 2.5.
+        is_scalar = self.form.shape == () and part.shape == (1,)
+        if is_scalar or (self.is_reshaped and np.prod(part.shape) == np.prod(self.form.shape)):
+            return part.reshaped(self.form.shape)
+        return part
+
+    def carry(self, arrays: Mapping[str, LazyArray]) -> LazyArray:
+        """Do to `arrays` what was done to the source's of the same keys. An absent one is zeros."""
+        if self.is_recomputed:
+            raise InvalidValueError(
+                f"The weight norm of {self.weight.name!r} runs along another axis than it did, so "
+                "an optimizer's state does not carry over. Give weight_norm the matching dim: a "
+                "Linear's dim=0 in torch is dim=1 in Paddle."
+            )
+        parts = {k: self.part(k, arrays[k]) for k in self.keys if k is not None and k in arrays}
+        for key, part in parts.items():
+            if part.shape != self.form.shape:
+                raise InvalidValueError(
+                    f"The state of {key!r} has the shape {part.shape}, and {self.weight.name!r} "
+                    f"needs {self.form.shape}."
+                )
+        dtype = next((part.dtype for part in parts.values()), self.weight.dtype)
+        zeros = HeldArray.of(np.broadcast_to(np.zeros((), dtype), self.form.shape))
+        return self.form.join([parts.get(key or "", zeros) for key in self.keys], self.weight.shape)
