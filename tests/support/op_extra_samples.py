@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+import transformers.integrations.moe  # noqa: F401 (registers its op)
 from torch.testing import make_tensor
 
 aten = torch.ops.aten
@@ -104,6 +105,11 @@ def _floats(make):
     for mode in range(3):
         bags = torch.tensor([1, 0, 3, 1, 2]), torch.tensor([0, 2, 2])
         yield partial(aten.embedding_bag.default, x, *bags, False, mode)
+    if x.dtype == torch.float32:
+        for ends in ([2, 2, 5], [0, 5, 5], [1, 3, 5]):
+            groups = make(5, 4), make(3, 4, 8), torch.tensor(ends, dtype=torch.int32)
+            yield partial(aten._grouped_mm.default, *groups)
+            yield partial(torch.ops.transformers.grouped_mm_fallback.default, *groups)
     yield partial(aten.native_dropout.default, x, 0.0, True)
     for shape in ([6], [3, 6]):
         for weight, bias in itertools.product((make(shape), None), repeat=2):

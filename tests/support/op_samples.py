@@ -6,6 +6,7 @@ which arguments. Under inference mode it sees them before they are decomposed, a
 
 import collections
 import contextlib
+import functools
 import itertools
 import random
 import warnings
@@ -27,8 +28,7 @@ LARGEST = 5000
 
 
 def overload(name):
-    _, packet, variant = name.split(".")
-    return getattr(getattr(torch.ops.aten, packet), variant)
+    return functools.reduce(getattr, name.split("."), torch.ops)
 
 
 def tensors_in(value):

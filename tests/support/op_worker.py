@@ -1,4 +1,4 @@
-"""A process that has Paddle and the generated module of ops, and neither torch nor xbackend.
+"""A process that runs generated Paddle code for a test that has torch.
 
 `Worker` starts it and sends it requests, each the name of a job here and its argument.
 """
@@ -139,6 +139,25 @@ def as_if_on_a_gpu(request):
         mock.patch.object(module, "_fused_attention", wraps=module._fused_attention) as fused,
     ):
         return evaluate(request), fused.call_count
+
+
+def run_translation(request):
+    """The tensors that a translated model returns in evaluation mode."""
+    import paddle
+
+    import xbackend
+
+    folder, arrays = request
+    model = xbackend.load_translated(folder, check=False)
+    model.eval()
+    waiting, found = [model(**mapped(paddle.to_tensor, arrays))], []
+    while waiting:
+        each = waiting.pop(0)
+        if isinstance(each, (dict, list, tuple)):
+            waiting[:0] = each.values() if isinstance(each, dict) else each
+        elif isinstance(each, paddle.Tensor):
+            found.append(each.numpy())
+    return found
 
 
 def serve(folder):

@@ -85,7 +85,8 @@ def table() -> Mapping[str, Op]:
         assert isinstance(mark, ast.Call), f"{function.name} has a decorator other than aten()"
         op = _described(function, mark)
         for overload in map(ast.literal_eval, mark.args):
-            name = f"aten.{overload}" if "." in overload else f"aten.{overload}.default"
+            library, _, short = overload.rpartition("::")
+            name = f"{library or 'aten'}.{short}{'' if '.' in short else '.default'}"
             assert name not in ops, f"{name} is in the op table twice"
             ops[name] = op
     return MappingProxyType(ops)

@@ -15,6 +15,7 @@ def aten(
 ) -> Callable[[Function], Function]:
     """Mark a function as the translation of ATen overloads, such as "add.Tensor" or "relu".
 
+    An op of another library has that library's name in front, as in "transformers::name".
     `random` is True for an op that always draws random numbers, or names the arguments that must
     all be true for it to draw. `refuse` lists, by argument, the values that are not translated.
     The catalog reads the arguments from the text, so they must be literals.

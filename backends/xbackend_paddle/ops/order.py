@@ -7,12 +7,22 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
-from xbackend_paddle.ops.dtypes import _cast, _dtype, _is_float, _promoted, _rank, _wide, detach
-from xbackend_paddle.ops.factories import arange
+from xbackend_paddle.ops.dtypes import (
+    _cast,
+    _dtype,
+    _floating,
+    _is_float,
+    _promoted,
+    _rank,
+    _wide,
+    detach,
+)
+from xbackend_paddle.ops.factories import arange, new_zeros
 from xbackend_paddle.ops.indices import gather
-from xbackend_paddle.ops.logic import isnan, where
+from xbackend_paddle.ops.logic import clamp, eq, ge, isnan, le, masked_fill, where
 from xbackend_paddle.ops.marker import aten
-from xbackend_paddle.ops.reductions import _axes, _reduced, any_true, cumsum
+from xbackend_paddle.ops.reductions import _axes, _reduced, amax, amin, any_true, cumsum
+from xbackend_paddle.ops.scatters import index_add
 from xbackend_paddle.ops.shapes import flatten, reshape, view_as
 from xbackend_paddle.ops.sizes import _axis, _vector_at_least
 
@@ -124,3 +134,15 @@ def cummax(self: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 @aten("bincount")
 def bincount(self: Tensor, minlength: int = 0) -> Tensor:
     return paddle.bincount(_wide(self), minlength=minlength).astype("int64")
+
+
+@aten("histc")
+def histc(self: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    x = flatten(detach(_floating(self)))
+    low, high = _cast(min, _dtype(x)), _cast(max, _dtype(x))
+    if min == max:
+        margin = _cast(eq(amin(x), amax(x)), _dtype(x))
+        low, high = amin(x) - margin, amax(x) + margin
+    inside = ge(x, low) & le(x, high)
+    places = _cast(masked_fill((x - low) * bins / (high - low), ~inside, 0), "int64")
+    return index_add(new_zeros(self, [bins]), 0, clamp(places, None, bins - 1), inside)

@@ -76,8 +76,10 @@ def select(self: Tensor, dim: int, index: int) -> Tensor:
 @aten("split_with_sizes", "unsafe_split_with_sizes")
 def split_with_sizes(self: Tensor, split_sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     sizes = list(split_sizes)
-    if _known(sizes) and 0 not in sizes:
-        return list(paddle.split(self, sizes, _axis(self, dim)))
+    if _known(sizes):
+        filled = [size for size in sizes if size]
+        found = iter(paddle.split(self, filled, _axis(self, dim)) if filled else [])
+        return [next(found) if size else sliced(self, dim, 0, 0) for size in sizes]
     parts, start = [], 0
     for size in sizes:
         parts.append(sliced(self, dim, start, start + size))

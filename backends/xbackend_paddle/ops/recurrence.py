@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import paddle
 import paddle.nn.functional as F
@@ -32,7 +33,8 @@ def _fused_layer(
         nothing = zero(trained[-1].flatten()[:1])
         given = [each + nothing if each.stop_gradient else each for each in given]
     tensors = [given[0], given[1 : 1 + count], given[1 + count :], None, zeros([1], "uint8")]
-    output, _, last = _C_ops.rnn(*tensors, 0.0, len(cells) == 2, inputs, size, 1, mode, 0, False)
+    kernel: Callable[..., Any] = _C_ops.rnn
+    output, _, last = kernel(*tensors, 0.0, len(cells) == 2, inputs, size, 1, mode, 0, False)
     return output, list(last)
 
 
