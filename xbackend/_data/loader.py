@@ -291,3 +291,8 @@ class Loader:
         length, seed = len(self._dataset), self._seed(cursor)
         shuffled = order.permutation(length, seed, cursor.epoch) if self._shuffle else None
         return reader, order.regular_steps(split, length, shuffled, start)
+
+
+def make_continuous(loader: Loader) -> None:
+    """Make every pass of `loader` go on from its last batch, also across epochs."""
+    loader._continuous = True  # noqa: SLF001
