@@ -36,7 +36,7 @@ class Harness:
         raise NotImplementedError
 
     def random(self) -> float:
-        """Draw a number from the framework's generator."""
+        """Draw a number from the framework's global generator, unless it `lacks` one."""
         raise NotImplementedError
 
     def model(self, **children: Any) -> Any:

@@ -20,8 +20,9 @@ from xbackend.testing._harness import Harness
 
 
 def draws(harness: Harness) -> list[float]:
-    """Draw once from each of the three generators."""
-    return [random.random(), float(np.random.standard_normal()), harness.random()]
+    """Draw once from Python's generator, from numpy's, and from the framework's if it has one."""
+    native = [] if "generator" in harness.lacks else [harness.random()]
+    return [random.random(), float(np.random.standard_normal()), *native]
 
 
 class _Probe:
@@ -116,7 +117,7 @@ class CoreContract(TensorContract):
             self.xb.seed(seed)
             runs.append(draws(self.harness))
         assert runs[0] == runs[1]
-        assert len({value for run in runs[1:] for value in run}) == 9
+        assert len({value for run in runs[1:] for value in run}) == 3 * len(runs[0])
 
     @pytest.mark.parametrize(
         ("seed", "kind"),
@@ -141,7 +142,7 @@ class CoreContract(TensorContract):
             monkeypatch.setenv("RANK", rank)
             self.xb.seed(seed, per_rank=True)
             seen += [*draws(self.harness), self.xb.worker_seed()]
-        assert len(set(seen)) == 16
+        assert len(set(seen)) == len(seen)
 
     def test_rng_state_survives_json(self) -> None:
         draws(self.harness)  # leaves numpy with a spare normal, which is state too
@@ -153,6 +154,8 @@ class CoreContract(TensorContract):
 
     @pytest.mark.parametrize("damage", [{"framework": {}}, {"backend": "other"}, {"version": 99}])
     def test_a_bad_rng_state_changes_nothing(self, damage: dict[str, Any]) -> None:
+        if "framework" in damage:
+            self.needs("generator")
         state = self.xb.rng_state()
         draws(self.harness)
         before = self.xb.rng_state()
@@ -200,7 +203,9 @@ class CoreContract(TensorContract):
                 runs.append(self._probe(epochs=2))
         assert [row[:4] for row in runs[1]] == [[1, 2, 0, 2], [1, 2, 1, 2]] * 2
         assert runs[0] == runs[2]
-        assert len({value for row in runs[0] + runs[1] for value in row[4:]}) == 8 * 4
+        assert len({value for row in runs[0] + runs[1] for value in row[4:]}) == 8 * len(
+            runs[0][0][4:]
+        )
 
     def test_spawned_workers_know_who_they_are(self) -> None:
         with start_method("spawn"):

@@ -61,6 +61,10 @@ _NESTS: dict[str, tuple[Any, Any]] = {
 class TensorContract(Contract):
     """`move`, `to_tensor`, `to_numpy`, `describe` and `check_range`."""
 
+    @property
+    def _other_float(self) -> str:
+        return "float16" if "float64" in self.harness.lacks else "float64"
+
     def test_is_tensor(self) -> None:
         assert self.xb.is_tensor(self.tensor([1]))
         assert not any(map(self.xb.is_tensor, ([1.0], 1.0, None, self.harness.model())))
@@ -70,7 +74,7 @@ class TensorContract(Contract):
         build, reach = _NESTS[kind]
         tensor = self.tensor([1.5, 2])
         nest = build(tensor)
-        for dtype, expected in ((None, "float32"), ("float64", "float64")):
+        for dtype, expected in ((None, "float32"), (self._other_float,) * 2):
             moved = self.xb.move(nest, dtype=dtype)
             assert type(moved) is type(nest)
             assert moved is not nest
@@ -80,7 +84,8 @@ class TensorContract(Contract):
         assert self.dtype(tensor) == "float32"
 
     def test_move_casts_only_floats(self) -> None:
-        names = ["int64", "uint8", "bool", "complex64", "float16", "float64"]
+        whole = "int32" if "int64" in self.harness.lacks else "int64"
+        names = [whole, "uint8", "bool", "complex64", "float16", self._other_float]
         moved = self.xb.move([self.tensor([1], name) for name in names], dtype="float32")
         assert [self.dtype(tensor) for tensor in moved] == [*names[:4], "float32", "float32"]
         with refused(ValueError, "dtype must be one of"):
@@ -90,22 +95,22 @@ class TensorContract(Contract):
     def test_a_repeated_tensor_is_moved_once(self, wrap: Any) -> None:
         tensor, other = self.tensor([1]), object()
         moved = self.xb.move(
-            {"a": tensor, "b": [tensor], "c": other, "d": wrap([])}, dtype="float64"
+            {"a": tensor, "b": [tensor], "c": other, "d": wrap([])}, dtype=self._other_float
         )
         assert moved["a"] is moved["b"][0]
         assert moved["c"] is other
 
     def test_move_keeps_autograd(self) -> None:
         leaf = offered(self.harness.leaf(np.ones(2, np.float32)), "autograd")
-        (self.xb.move({"x": leaf}, dtype="float64")["x"] * 3).sum().backward()
+        (self.xb.move({"x": leaf}, dtype=self._other_float)["x"] * 3).sum().backward()
         assert self.values(leaf.grad) == [3, 3]
 
     def test_an_object_moves_a_copy_of_itself(self) -> None:
         original = _SelfMover(self.tensor([1]))
-        (moved,) = self.xb.move([original], "cpu", dtype="float64")
+        (moved,) = self.xb.move([original], "cpu", dtype=self._other_float)
         assert (original.told, list(original.data)) == (None, ["x"])
         assert moved.data["moved"]
-        assert self.dtype(moved.data["x"]) == "float64"
+        assert self.dtype(moved.data["x"]) == self._other_float
         assert self.xb.describe(self.xb.move(self.tensor([1]), moved.told)).device == "cpu"
 
     def test_virtual_devices_receive_tensors(self) -> None:
@@ -115,8 +120,9 @@ class TensorContract(Contract):
 
     def test_a_model_moves_in_place(self) -> None:
         layer = offered(self.harness.linear(np.ones((1, 2), "f"), np.ones(1, "f")), "layers")
-        assert self.xb.move(layer, dtype="float64") is layer
-        assert self.dtype(layer(self.xb.move(self.tensor([[1, 1]], "float64")))) == "float64"
+        assert self.xb.move(layer, dtype=self._other_float) is layer
+        output = layer(self.xb.move(self.tensor([[1, 1]], self._other_float)))
+        assert self.dtype(output) == self._other_float
 
     def test_cycles_and_depth_are_errors_with_a_path(self) -> None:
         loop: dict[str, Any] = {"a": [0, self.tensor([1])]}
@@ -133,6 +139,7 @@ class TensorContract(Contract):
     @pytest.mark.parametrize("name", sorted(SHARED_DTYPES))
     @pytest.mark.parametrize("shape", [(), (0, 2), (2, 3), (300, 300)])
     def test_arrays_round_trip(self, name: str, shape: tuple[int, ...]) -> None:
+        self.needs(name)
         array = (np.arange(1, math.prod(shape) + 1) % 7).astype("f").astype(dtype_named(name))
         array = array.reshape(shape)
         tensor = self.xb.to_tensor(array)
@@ -147,6 +154,7 @@ class TensorContract(Contract):
         assert self.values(self.xb.move(tensor, dtype="float32")) == [1, -2.5]
 
     def test_to_tensor_dtype_rules(self) -> None:
+        self.needs("int64", "float64")
         given = [1.5, 2, True, np.float64(3), np.array([65535], "u2"), np.array([2**32 - 1], "u4")]
         found = [(self.dtype(t), self.values(t)) for t in self.xb.to_tensor(tuple(given))]
         assert found == [
