@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from xbackend._base.arguments import real_number
 from xbackend._base.devices import Device
 from xbackend._base.errors import InvalidTypeError
 from xbackend._base.seeds import check_seed, derive_seed, digest, generator_seeds
+from xbackend._cluster.launchers import declare_place
 from xbackend._runtime import Runtime, runtime_named
 from xbackend._runtime.identity import WorkerInfo
 
@@ -22,6 +24,13 @@ if TYPE_CHECKING:  # these import numpy, which choosing a backend does not need
 
 _Batch = TypeVar("_Batch")
 _backends: dict[str, Backend] = {}
+
+
+class _Default(int):
+    """A default that can be told from the same number given on purpose."""
+
+
+_UNLESS_SET_BEFORE = _Default(1800)
 
 
 def backend_named(name: str) -> Backend:
@@ -125,7 +134,12 @@ class Backend:
         return Train(self._runtime)
 
     def devices(self) -> list[Device]:
-        """Return the devices that this process can see, the CPU first. Local."""
+        """Return the devices that this process can see, the CPU first. Local.
+
+        Example:
+            >>> xb.devices()[0]
+            'cpu'
+        """
         return list(self._runtime.hooks.xb_devices())
 
     def worker_info(self) -> WorkerInfo:
@@ -133,6 +147,10 @@ class Backend:
 
         Any imported framework's workers are recognised. The variables `WORKER` and `NUM_WORKERS`,
         when both are set, override the worker.
+
+        Example:
+            >>> xb.worker_info()
+            WorkerInfo(rank=0, world_size=1, worker=0, num_workers=1)
         """
         return self._runtime.identity.worker_info()
 
@@ -143,7 +161,10 @@ class Backend:
         seed: int | None = None,
         deterministic: bool | None = None,
         tf32: bool | None = None,
-        timeout: float = 1800,
+        timeout: float = _UNLESS_SET_BEFORE,
+        rank: int | None = None,
+        world_size: int | None = None,
+        address: str | None = None,
     ) -> Device:
         """Choose the device, join the launcher's job if there is one, and seed. Collective.
 
@@ -155,21 +176,33 @@ class Backend:
             seed: As for `seed`; all ranks are seeded alike.
             deterministic: Whether to use only deterministic kernels.
             tf32: Whether float32 matrix products and convolutions may use TF32.
-            timeout: The seconds to wait for peers, when joining and in `xb.dist`.
+            timeout: The seconds to wait for peers, when joining and in `xb.dist`. A later call
+                without it keeps the earlier value.
+            rank: This process's rank, for a launcher that sets no variables.
+            world_size: The number of processes; it goes with `rank`.
+            address: Where rank 0 listens, as `"host:port"`, the same on every rank.
+
+        Example:
+            >>> xb.setup("cpu", seed=0)
+            'cpu'
         """
         if seed is not None:
             check_seed(seed)
         for name, switch in (("deterministic", deterministic), ("tf32", tf32)):
             if switch is not None and not isinstance(switch, bool):
                 raise InvalidTypeError(f"{name} must be True, False or None, not {switch!r}.")
-        timeout = real_number("timeout", timeout, above=0)
+        limit = None if timeout is _UNLESS_SET_BEFORE else real_number("timeout", timeout, above=0)
         placement = self._runtime.placement
+        group = self._runtime.hooks.xb_process_group()
+        declare_place(rank, world_size, address, group)
+        if rank is not None and group is None and not placement.is_set_up:
+            placement.forget()
         automatic = device is None or (isinstance(device, str) and device == "auto")
         chosen = placement.own() if automatic else placement.resolve(device)
         if "dist" in self.capabilities:
             from xbackend._dist.world import world_of
 
-            world_of(self._runtime).join(chosen, timeout)
+            world_of(self._runtime).join(chosen, limit or 1800)
         placement.activate(chosen)
         self._runtime.hooks.xb_configure(deterministic=deterministic, tf32=tf32)
         if seed is not None:
@@ -182,6 +215,13 @@ class Backend:
         Args:
             seed: A whole number in `0..2**32-1`. It is also the default seed of a `Loader`.
             per_rank: Give each rank its own streams, for dropout, say.
+
+        Example:
+            >>> xb.seed(7)
+            >>> first = torch.rand(1)
+            >>> xb.seed(7)
+            >>> torch.equal(first, torch.rand(1))
+            True
         """
         from xbackend._runtime.rng import seed_all
 
@@ -189,9 +229,14 @@ class Backend:
         seeds = generator_seeds(digest("rank", seed, self.rank)) if per_rank else (seed,) * 3
         seed_all(self._runtime.loaded, *seeds)
         self._runtime.seed, self._runtime.seeded_per_rank = seed, per_rank
+        self._runtime.seed_thread = threading.get_ident()
 
     def worker_seed(self) -> int:
-        """Return a seed that differs by rank, by worker and, in a worker, by epoch. Local."""
+        """Return a seed that differs by rank, by worker and, in a worker, by epoch. Local.
+
+        Example:
+            >>> generator = np.random.default_rng(xb.worker_seed())
+        """
         info = self.worker_info()
         native = self._runtime.identity.native_worker()
         if native is None:
@@ -199,26 +244,49 @@ class Backend:
         return derive_seed("worker", native[2], info.rank, info.worker)
 
     def seed_worker(self, worker_id: int) -> None:
-        """Seed a worker's three generators: the `worker_init_fn` for a native loader. Local."""
+        """Seed a worker's three generators: the `worker_init_fn` for a native loader. Local.
+
+        Example:
+            >>> loader = torch.utils.data.DataLoader([1, 2], worker_init_fn=xb.seed_worker)
+        """
         from xbackend._runtime.rng import seed_all
 
         seed_all(self._runtime.loaded, *generator_seeds(digest(self.worker_seed(), worker_id)))
 
     def rng_state(self) -> dict[str, Any]:
-        """Return the state of the three generators; it survives a JSON round trip. Local."""
+        """Return the state of the three generators; it survives a JSON round trip. Local.
+
+        Example:
+            >>> xb.rng_state()["backend"]
+            'torch'
+        """
         from xbackend._runtime.rng import get_state
 
         return get_state(self._runtime.loaded, self._runtime.placement.usable())
 
     def set_rng_state(self, state: dict[str, Any]) -> None:
-        """Restore what `rng_state` returned on the same backend, all of it or nothing. Local."""
+        """Restore what `rng_state` returned on the same backend, all of it or nothing. Local.
+
+        Example:
+            >>> state, first = xb.rng_state(), np.random.rand()
+            >>> xb.set_rng_state(state)
+            >>> np.random.rand() == first
+            True
+        """
         from xbackend._runtime.rng import set_state
 
         set_state(self._runtime.loaded, state, self._runtime.placement.usable())
 
     @contextmanager
     def preserve_rng(self) -> Iterator[None]:
-        """Put the generators back as they were afterwards. A context or a decorator. Local."""
+        """Put the generators back as they were afterwards. A context or a decorator. Local.
+
+        Example:
+            >>> with xb.preserve_rng():
+            ...     first = np.random.rand()
+            >>> np.random.rand() == first
+            True
+        """
         state = self.rng_state()
         try:
             yield
@@ -230,6 +298,10 @@ class Backend:
 
         Wrappers are known by type, and nothing is changed. The module inside an FSDP1 wrapper
         holds only this rank's shard.
+
+        Example:
+            >>> xb.unwrap(torch.nn.DataParallel(model)) is model
+            True
         """
         return self._runtime.unwrap(model)
 
@@ -253,12 +325,21 @@ class Backend:
             dtype: A floating dtype, such as `"float64"`, for the floating tensors.
             non_blocking: Whether copies to a CUDA device may finish later, as they do by default.
                 Copies to the CPU are always complete on return.
+
+        Example:
+            >>> xb.move({"x": torch.ones(1), "name": "cat"}, "cpu", dtype="float64")
+            {'x': tensor([1.], dtype=torch.float64), 'name': 'cat'}
         """
         moved: _Batch = self._runtime.move(batch, device, dtype, non_blocking)
         return moved
 
     def is_tensor(self, x: object) -> bool:
-        """Tell whether `x` is a tensor of this backend's framework. Local."""
+        """Tell whether `x` is a tensor of this backend's framework. Local.
+
+        Example:
+            >>> xb.is_tensor(torch.ones(1)), xb.is_tensor(np.ones(1))
+            (True, False)
+        """
         return isinstance(x, self._runtime.tensor_types)
 
     def to_tensor(self, batch: Any, device: object = None) -> Any:
@@ -271,19 +352,38 @@ class Backend:
         Args:
             batch: A nest. Other leaves pass through.
             device: Where the tensors go: `xb.device` by default, the CPU in a loader's worker.
+
+        Example:
+            >>> xb.to_tensor({"labels": [1, 2], "name": "cat"}, "cpu")
+            {'labels': tensor([1, 2]), 'name': 'cat'}
         """
         return self._runtime.to_tensor(batch, device)
 
     def to_numpy(self, batch: Any) -> Any:
-        """Copy each tensor in a nest to an array; bfloat16 and fp8 are `ml_dtypes` types. Local."""
+        """Copy each tensor in a nest to an array; bfloat16 and fp8 are `ml_dtypes` types. Local.
+
+        Example:
+            >>> xb.to_numpy([torch.arange(2)])
+            [array([0, 1])]
+        """
         return self._runtime.converter.to_numpy(batch)
 
     def describe(self, batch: Any) -> Any:
-        """Return the same nesting with `shape`, `dtype` and `device` for each tensor. Local."""
+        """Return the same nesting with `shape`, `dtype` and `device` for each tensor. Local.
+
+        Example:
+            >>> xb.describe({"x": torch.ones(2, 3)})
+            {'x': TensorInfo(shape=(2, 3), dtype='float32', device='cpu')}
+        """
         return self._runtime.converter.describe(batch)
 
     def check_range(self, tensor: Any, low: float, high: float, name: str) -> bool:
-        """Tell whether all values lie in `low..high`, and warn if not. NaN is outside. Local."""
+        """Tell whether all values lie in `low..high`, and warn if not. NaN is outside. Local.
+
+        Example:
+            >>> xb.check_range(torch.tensor([0.2, 0.9]), 0, 1, "mask")
+            True
+        """
         from xbackend._runtime.conversion import range_complaint
 
         complaint = range_complaint(

@@ -12,6 +12,7 @@ from xbackend._base.errors import InvalidTypeError, InvalidValueError, Unavailab
 from xbackend._base.nests import flatten, render
 from xbackend._plugins import registry
 from xbackend._plugins.discovery import catalogue, is_imported, is_installed
+from xbackend._runtime import runtime_named
 
 _automatic: tuple[str, str] | None = None  # the name and the reason, kept for the process
 
@@ -108,6 +109,9 @@ def _owner_name(like: object) -> str:
             raise InvalidValueError(f"like= mixes frameworks: {places}. Pass one of them.")
         if owners:
             return next(iter(owners))
+    for backend in registry.imported_besides(""):  # a wrapper that is of no framework's class
+        if (inner := runtime_named(backend.name).unwrap(like)) is not like:
+            return _owner_name(inner)
     raise InvalidValueError(
         f"This {type(like).__name__} holds no tensor or model of an installed backend "
         f"({', '.join(available()) or 'none'}). Pass one, or choose the backend by name."

@@ -6,7 +6,8 @@ import os
 from typing import NamedTuple
 
 from xbackend._base.errors import InvalidValueError
-from xbackend._cluster.launchers import Topology, Variables, is_loopback, topology
+from xbackend._cluster.launchers import Topology, topology
+from xbackend._cluster.variables import Variables, is_loopback
 from xbackend._plugins import registry
 from xbackend._plugins.registry import Loaded
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from types import FunctionType
 from typing import Any
 
 from xbackend._base.arguments import one_of
@@ -14,6 +15,7 @@ from xbackend._base.plain_nests import NotPlainError, PlainWalker
 from xbackend._plugins import registry
 from xbackend._plugins.registry import Loaded
 
+_PLAIN_MODULES = ("builtins", "numpy")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -53,7 +55,25 @@ class Mover:
     def _is_plain_leaf(self, kind: type) -> bool | None:
         if issubclass(kind, self._backend.tensor_types):
             return True
-        return None if is_container(kind) or _has_own_to(kind) or registry.maker_of(kind) else False
+        if is_container(kind) or _has_own_to(kind) or registry.maker_of(kind):
+            return None
+        return None if self._may_wrap(kind) else False
+
+    def _may_wrap(self, kind: type) -> bool:
+        """Tell whether `unwrap` may know this type, although it is none of the framework's."""
+        is_extended = bool(self._backend.extensions) and kind.__module__ not in _PLAIN_MODULES
+        return is_extended or kind is FunctionType  # as compiling a compiled model gives
+
+    def _wrapped(self, node: object) -> object | None:
+        return self._backend.hooks.xb_unwrap(model=node) if self._may_wrap(type(node)) else None
+
+    def _moves_whole(self, node: object) -> bool:
+        return (
+            self._is_any_tensor(node)
+            or _has_own_to(type(node))
+            or isinstance(node, self._backend.model_types)
+            or self._wrapped(node) is not None
+        )
 
     def _is_any_tensor(self, node: object) -> bool:
         kind = type(node)
@@ -70,7 +90,7 @@ class Mover:
                 )
 
     def _move_any(self, batch: Any, device: Device, dtype: str | None, non_blocking: bool) -> Any:
-        flat = flatten(batch, lambda node: self._is_any_tensor(node) or _has_own_to(type(node)))
+        flat = flatten(batch, self._moves_whole)
         self._refuse_foreign(flat, "batch")
         types = self._backend.tensor_types
         new: dict[int, Any] = {}
@@ -102,6 +122,9 @@ class Mover:
         hooks = self._backend.hooks
         if isinstance(thing, self._backend.model_types):
             hooks.xb_move_model(model=thing, device=device, dtype=dtype)
+            return thing
+        if (inner := self._wrapped(thing)) is not None:
+            self._move_object(inner, name, device, dtype)
             return thing
         flat = self._open(thing, name)
         if not flat.leaves and is_container(type(thing)):

@@ -35,12 +35,18 @@ class Placement:
         self._identity = identity
         self._resolved: dict[object, Device] = {}
         self.current: Device | None = None
+        self.is_set_up = False
 
     def own(self) -> Device:
         """Return the device from `setup`, or the one that it would choose."""
         if self.current is None:
             self.current = self._hooks.xb_current_device() or self.resolve("auto")
         return self.current
+
+    def forget(self) -> None:
+        """Choose anew next time, since this process has another place in its job."""
+        self.current = None
+        self._resolved.clear()
 
     def usable(self) -> Device:
         """Return the own device, or the CPU in a loader's worker, which may not touch a GPU."""
@@ -51,7 +57,7 @@ class Placement:
     def activate(self, device: Device) -> None:
         """Make `device` this process's own."""
         self._hooks.xb_set_device(device=device)
-        self.current = device
+        self.current, self.is_set_up = device, True
         self._resolved.clear()
 
     def target(self, device: object) -> Device:

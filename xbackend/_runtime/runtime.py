@@ -34,6 +34,7 @@ class Runtime:
         reason: Why the latest `xbackend.get()` chose it.
         seed: The latest seed that the program gave, if any.
         seeded_per_rank: Whether that seed gave each rank its own streams.
+        seed_thread: The thread that gave that seed.
     """
 
     def __init__(self, loaded: registry.Loaded) -> None:
@@ -48,6 +49,7 @@ class Runtime:
         self.reason = "requested by name"
         self.seed: int | None = None
         self.seeded_per_rank = False
+        self.seed_thread: int | None = None
         self._move = Mover(loaded).move
 
     def __reduce__(self) -> tuple[Any, ...]:
