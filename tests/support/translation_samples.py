@@ -212,5 +212,32 @@ def one_sample_in_float64():
     return {"model": model.double(), "args": (torch.randn(1, 4).double(),)}
 
 
-NAMED = [writes_through_views, buffers, twin, odd_names, nests, loss, guarded, random, decomposed]
+class Shifted(nn.Module):
+    """At a length of 1 its tensors are empty."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(8, 4), nn.Linear(4, 8)
+
+    def forward(self, ids):
+        logits = self.head(self.embedding(ids[:, :-1]))
+        return logits, F.cross_entropy(logits.reshape(-1, 8), ids[:, 1:].reshape(-1))
+
+
+def shifted():
+    return {"model": Shifted(), "args": (torch.randint(8, (2, 6)),), "dynamic": {"ids": TEXT}}
+
+
+NAMED = [
+    shifted,
+    writes_through_views,
+    buffers,
+    twin,
+    odd_names,
+    nests,
+    loss,
+    guarded,
+    random,
+    decomposed,
+]
 NAMED += [sizes_from_data, hands_things_around, pinned, one_sample_in_float64]

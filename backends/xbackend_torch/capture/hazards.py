@@ -49,19 +49,10 @@ def vet(model: Any, examples: Sequence[tuple[bool, Example]]) -> list[Exception 
                     for place, _ in snapshot.written()
                 ]
             )
-    with Snapshot(model, protect=True) as outer, torch.enable_grad(), private.no_fast_paths():
+    with Snapshot(model), torch.enable_grad(), private.no_fast_paths():
         for training, example in examples:
             model.train(training)
             errors.append(_run(model, example))
-        buffers = set(map(id, model.buffers()))
-        _refuse(
-            [
-                f"forward changes {place}, which is no buffer. Use register_buffer for a tensor "
-                "that forward updates."
-                for place, tensor in outer.written()
-                if id(tensor) not in buffers
-            ]
-        )
     return errors
 
 
@@ -84,14 +75,21 @@ def _run(model: Any, example: Example) -> Exception | None:
 def _watched(model: Any, example: Example, inputs: list[Any]) -> Exception | None:
     problems: list[str] = []
     before = random.getstate(), repr(np.random.get_state())
-    with Snapshot(model) as snapshot, warnings.catch_warnings():
+    buffers = set(map(id, model.buffers()))
+    with Snapshot(model, protect=True) as snapshot, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            with _profiled(problems):
+            with _profiled(problems, snapshot):
                 example.call(model, inputs)
         except Exception as error:
             return error
         problems += filter(None, map(_state_problem, snapshot.changes()))
+        problems += [
+            f"forward changes {place}, which is no buffer. Use register_buffer for a tensor that "
+            "forward updates."
+            for place, tensor in snapshot.written()
+            if id(tensor) not in buffers
+        ]
     if not problems and random.getstate() != before[0]:
         problems.append(f"forward uses Python's random numbers. {_USE_TORCH}")
     if repr(np.random.get_state()) != before[1]:
@@ -114,8 +112,9 @@ def _state_problem(change: Change) -> str | None:
 
 
 @contextmanager
-def _profiled(problems: list[str]) -> Iterator[None]:
+def _profiled(problems: list[str], snapshot: Snapshot) -> Iterator[None]:
     def see(frame: FrameType, event: str, function: Any) -> None:
+        snapshot.advanced |= event == "c_call" and function is next
         if event == "call":
             problem = _python_call(frame)
         else:

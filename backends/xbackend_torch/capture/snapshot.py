@@ -19,8 +19,17 @@ from torch import nn
 
 _ABSENT = object()
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
-_OPAQUE = (*_ATOMS, types.ModuleType, logging.Logger, logging.Handler)
+_OPAQUE = (*_ATOMS, types.ModuleType, logging.Logger, logging.Handler, contextlib.ContextDecorator)
 _TRUSTED = {"torch", "builtins", "typing", "abc", "enum", "xbackend", "xbackend_torch"}
+_ITERATORS = (
+    types.GeneratorType,
+    itertools.count,
+    itertools.cycle,
+    itertools.chain,
+    type(iter([])),
+    type(iter(())),
+    type(iter(range(0))),
+)
 _MOST_ITEMS = 10_000  # A longer container is compared, but its items are not opened.
 
 
@@ -49,9 +58,14 @@ class Snapshot:
 
     It covers the layers' attributes to any depth, and the class attributes, globals and closure
     variables that their code names. Parameters on the CPU are copied only if `protect`.
+
+    Attributes:
+        advanced: Set it once `next` has been called. An iterator does not show whether it has
+            moved, and cannot be wound back, so each one then counts as changed.
     """
 
     def __init__(self, model: Any, *, protect: bool = False) -> None:
+        self.advanced = False
         self._protect = protect
         self._seen: dict[int, Any] = {}
         self._watches: list[_Watch] = []
@@ -133,7 +147,8 @@ class Snapshot:
             return [Change(describe(key), old, new) for key, old, new in pairs if _differ(old, new)]
 
         def restore() -> None:
-            if changes():
+            now = list(dict.values(table))
+            if len(now) != len(before) or not all(map(operator.is_, now, before.values())):
                 kind: Any = (
                     collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
                 )
@@ -210,7 +225,7 @@ class Snapshot:
     def _stateful(self, place: str, thing: Any) -> bool:
         """Watch an object whose state lies outside its attributes. Tell whether it is one."""
         read: Callable[[], Any]
-        put: Callable[[Any], object] = id  # An iterator cannot be wound back.
+        put: Callable[[Any], object]
         if isinstance(thing, np.ndarray):
             read, put = thing.copy, functools.partial(np.copyto, thing)
         elif isinstance(thing, random.Random) and not isinstance(thing, random.SystemRandom):
@@ -222,8 +237,9 @@ class Snapshot:
             put = functools.partial(setattr, thing.bit_generator, "state")
         elif isinstance(thing, torch.Generator):
             read, put = thing.get_state, thing.set_state
-        elif isinstance(thing, itertools.count):
-            read = thing.__repr__
+        elif isinstance(thing, _ITERATORS):
+            self._watches.append(_Watch(lambda: [Change(place)] * self.advanced, lambda: None))
+            return True
         else:
             return False
         before = read()

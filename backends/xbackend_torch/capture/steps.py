@@ -262,6 +262,8 @@ class Steps:
             for name, value in arguments.items()
         }
         tracked = any(handle.tracked for handle in _handles(given))
+        if operators.is_whole_slice(operator, given):
+            return Handle(given["self"].value, fake, tracked)
         if operator is _aten.detach.default and not tracked:
             return Handle(given["self"].value, fake)
         if "dtype" in given and given["dtype"] is None and not any(_handles(given)):
@@ -275,7 +277,9 @@ class Steps:
         problems = self._problems(str(operator), {k: v for k, v in plain.items() if k not in usual})
         if operator is _aten.as_strided.default and not _starts_dense(given["self"].fake):
             problems = ["on a tensor that is not contiguous"]
-        results = self._decomposed(operator, given, fake) if problems and not updated else None
+        # An argument that the target refuses may shape the gradient, which a decomposition loses.
+        is_unknown = problems and not updated and self._problems(str(operator), {})
+        results = self._decomposed(operator, given, fake) if is_unknown else None
         if results is None:
             results = self._emit(str(operator), plain, fake, tuple(problems), bool(updated))
         for result in _handles(results):

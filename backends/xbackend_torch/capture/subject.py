@@ -72,7 +72,7 @@ class _Original:
         tensor.requires_grad_()
 
     def read(self, name: str, tensor: Any) -> Any:
-        plain = tensor.detach()
+        plain = tensor.detach().to_dense().resolve_conj().resolve_neg()
         return (plain.float() if plain.dtype == torch.bfloat16 else plain).numpy()
 
     def write(self, name: str, array: Any) -> None:
