@@ -1,8 +1,10 @@
 """What is public can never be withdrawn, so a change to these lists must be deliberate."""
 
+import ast
 import importlib
 import inspect
 import pkgutil
+import re
 import sys
 from pathlib import Path
 
@@ -13,6 +15,8 @@ import xbackend.testing
 from programs import python
 
 PINNED = Path(__file__).parents[1] / "fixtures" / "public_api.txt"
+RELEASED = PINNED.with_name("public_api-0.1.0.txt")
+MADE_BY_XBACKEND = ("Average", "Backend", "Dist", "Group", "Renaming", "Scaler", "Train")
 
 
 def signature(thing):
@@ -29,9 +33,10 @@ def members(name, thing):
     else:
         fields = [*getattr(thing, "_fields", ()), *getattr(thing, "__dataclass_fields__", ())]
         own_init = not fields and inspect.isfunction(vars(thing).get("__init__"))
-        made_for_users = own_init and thing.__name__ not in ("Backend", "Dist", "Train")
+        made_for_users = own_init and thing.__name__ not in MADE_BY_XBACKEND
         yield name + (signature(thing) if made_for_users else "")
-        for key in sorted({*fields, *vars(thing)}):
+        ours = [base for base in thing.__mro__ if base.__module__.startswith("xbackend")]
+        for key in sorted({*fields, *(key for base in ours for key in vars(base))}):
             value = getattr(thing, key, None)
             if not key.startswith("_"):
                 yield f"{name}.{key}{signature(value) if inspect.isfunction(value) else ''}"
@@ -56,6 +61,30 @@ def public_api():
 
 def test_the_public_api_is_pinned():
     assert list(public_api()) == PINNED.read_text().splitlines()
+
+
+def parameters_of(line):
+    """Return the positional parameters, and all of them, each as its name and default."""
+    found = ast.parse(f"def f({line.partition('(')[2]}: pass").body[0].args
+    positional = [*found.posonlyargs, *found.args]
+    defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults + found.kw_defaults
+    pairs = zip([*positional, *found.kwonlyargs], defaults, strict=True)
+    listed = [(each.arg, default and ast.unparse(default)) for each, default in pairs]
+    return listed[: len(positional)], set(listed)
+
+
+def test_the_release_has_lost_nothing():
+    def by_name(path):
+        lines = re.sub(r"<class '(\w+)'>", r"\1", path.read_text()).splitlines()
+        return {line.partition("(")[0]: line for line in lines}
+
+    now = by_name(PINNED)
+    for name, line in by_name(RELEASED).items():
+        assert name in now
+        if "(" in line and line != now[name]:
+            (old_order, old), (order, new) = parameters_of(line), parameters_of(now[name])
+            assert (order[: len(old_order)], old - new) == (old_order, set()), name
+            assert all(default is not None for _, default in new - old), name
 
 
 def test_importing_is_light_and_silent(tmp_path):

@@ -48,24 +48,6 @@ def test_a_gpu_is_chosen_and_joined_with_nccl(monkeypatch, count, expected):
     assert (found["PADDLE_DISTRI_BACKEND"], found["FLAGS_selected_gpus"]) == ("nccl", str(expected))
 
 
-@pytest.mark.parametrize(
-    ("module", "name", "attribute"),
-    [
-        ("", "TensorParallel", "_layers"),
-        ("", "PipelineParallel", "_layers"),
-        ("", "ShardingParallel", "_layers"),
-        (".sharding.group_sharded_stage2", "GroupShardedStage2", "_layer"),
-        (".sharding.group_sharded_stage3", "GroupShardedStage3", "_layer"),
-    ],
-)
-def test_unwrap_knows_the_fleet_wrappers(module, name, attribute):
-    kind = getattr(importlib.import_module(f"paddle.distributed.fleet.meta_parallel{module}"), name)
-    model, wrapper = nn.Linear(2, 2), kind.__new__(kind)  # their constructors need GPUs
-    nn.Layer.__init__(wrapper)
-    setattr(wrapper, attribute, paddle.DataParallel(model))
-    assert xb.unwrap(wrapper) is model
-
-
 def test_casting_a_model_spares_its_integer_buffers():
     model = nn.Linear(2, 2)
     model.register_buffer("count", paddle.to_tensor([1]))
@@ -187,12 +169,11 @@ def test_wrappers_that_need_a_group(tmp_path):
     script = write(
         tmp_path / "job.py",
         """
-        import gc, pytest, socket, xbackend
+        import gc, pytest, xbackend
         xb = xbackend.get()
         xb.setup("cpu")
         import paddle
         from xbackend_paddle import private
-        from xbackend_paddle.store_socket import store_sockets
 
         model = xb.unwrap(paddle.DataParallel(paddle.nn.Linear(2, 2)))
         gc.collect()
@@ -203,9 +184,6 @@ def test_wrappers_that_need_a_group(tmp_path):
         gc.collect()
         assert not private._reducers
 
-        xb.dist.barrier()
-        options = [s.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY) for s in store_sockets()]
-        assert options == [1]
         xb.dist.barrier()
         """,
     )

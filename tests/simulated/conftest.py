@@ -14,3 +14,5 @@ if selected_backend() == "paddle":
     os.environ.update(simulated_paddle.variables(_folder))
 else:
     import simulated_torch  # noqa: F401
+
+collect_ignore_glob = ["test_torch_*" if selected_backend() == "paddle" else "test_paddle_*"]
