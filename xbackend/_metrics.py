@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterator, Mapping
+import os
+import threading
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,86 +13,130 @@ import numpy as np
 from xbackend._backend import Backend, runtime_of
 from xbackend._base.arguments import kind_of, real_number
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
-from xbackend._base.nests import MAX_DEPTH
-from xbackend._dist.ranks import Ranks
+from xbackend._base.mappings import flatten
+from xbackend._dist.channel import Offer
+from xbackend._dist.groups import members_of
+from xbackend._dist.members import Members
 from xbackend._runtime.conversion import is_numeric_array
 
 STATE_VERSION = 1
 
-
-def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if prefix.count("/") > MAX_DEPTH:
-        raise InvalidValueError("These metrics are nested too deeply, or hold themselves.")
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}/")
-        elif value is not None:
-            yield f"{prefix}{key}", value
+_lock = threading.RLock()  # one for all instances, so that they pickle; nothing waits inside it
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Metrics:
-    """Exact weighted means, kept in float64. Tensors are summed on their device."""
+    """Exact weighted means, kept in float64. Tensors are summed on their device.
 
-    def __init__(self, xb: Backend) -> None:
+    Args:
+        xb: The backend.
+        group: The ranks that `compute` averages over: a `Group`, a native process group, or by
+            default the whole job.
+
+    >>> metrics = xbackend.Metrics(xb)
+    >>> metrics.update({"loss": torch.tensor(1.0)}, n=3)
+    >>> metrics.update({"loss": 3.0})
+    >>> metrics.compute("val/")
+    {'val/loss': 1.5}
+    """
+
+    # Older pickles lack these two.
+    _group: Members | None = None
+    _shared_keys: frozenset[str] = frozenset()  # what any rank had in the latest `compute`
+
+    def __init__(self, xb: Backend, *, group: object = None) -> None:
         self._xb = xb
+        self._group = None if group is None else members_of(runtime_of(xb), group)
         self._host: dict[str, list[float]] = {}  # the weighted sum and the weight of each key
         self._device: tuple[dict[str, Any], dict[str, Any]] = ({}, {})  # the same, as tensors
 
     def update(self, values: Mapping[str, Any], n: Any = 1) -> None:
         """Add means over `n` samples. Local; it neither waits for the device nor keeps a graph.
 
+        Several threads may call it at once.
+
         Args:
             values: Numbers or one-element tensors. Nested keys are joined with `/`, and None is
                 skipped.
             n: The weight: a number, or a one-element tensor such as a count of tokens.
+
+        >>> xbackend.Metrics(xb).update({"loss": torch.tensor(0.5), "top": {1: 0.9}}, n=64)
         """
         if not isinstance(values, Mapping):
             raise InvalidTypeError(
                 f"values must be a mapping such as {{'loss': loss}}, not a {type(values).__name__}."
             )
-        checked: dict[str, Any] = {}
-        for key, value in _flattened(values):
-            if key in checked:
-                raise InvalidValueError(f"The metric {key!r} is given twice. Rename one.")
-            checked[key] = self._scalar(f"The metric {key!r}", value)
+        checked = {
+            key: self._scalar(f"The metric {key!r}", value)
+            for key, value in flatten(values).items()
+            if value is not None
+        }
         weight = self._scalar("n", n)
         on_host = isinstance(weight, float)
         if on_host and not real_number("n", weight, at_least=0):
             return
         on_device = {k: v for k, v in checked.items() if not (on_host and isinstance(v, float))}
-        if on_device:
-            self._accumulate(self._device[0], on_device, weight)
-        if not on_host:
-            self._accumulate(self._device[1], dict.fromkeys(checked, 1.0), weight)
-            return
-        for key, value in checked.items():
-            pair = self._host.setdefault(key, [0.0, 0.0])
-            pair[0] += 0.0 if key in on_device else value * weight
-            pair[1] += weight
+        with _lock:
+            if on_device:
+                self._accumulate(self._device[0], on_device, weight)
+            if not on_host:
+                self._accumulate(self._device[1], dict.fromkeys(checked, 1.0), weight)
+                return
+            for key, value in checked.items():
+                pair = self._host.setdefault(key, [0.0, 0.0])
+                pair[0] += 0.0 if key in on_device else value * weight
+                pair[1] += weight
 
     def compute(self, prefix: str = "") -> dict[str, float]:
         """Return each key's mean over all updates and ranks, with `prefix` before it. Collective.
 
         It does not reset. A key that only some ranks saw is the mean over those.
+
+        >>> xbackend.Metrics(xb).compute()
+        {}
         """
-        merged = sorted(
-            _merged(Ranks(runtime_of(self._xb), "Metrics.compute").gather(self._totals)).items()
-        )
-        return {prefix + key: total / weight for key, (total, weight) in merged if weight}
+        keys: list[str] = []
+
+        def offer() -> Offer:
+            # With the other ranks' keys as zeros, the next call need not compare keys again.
+            totals = self._totals()
+            keys.extend(sorted(self._shared_keys.union(totals)))
+            return Offer(totals, repr(keys), [x for key in keys for x in totals.get(key, (0, 0))])
+
+        found = members_of(runtime_of(self._xb), self._group).settle("Metrics.compute", offer)
+        if isinstance(found, list):
+            merged = sorted(_merged(found).items())
+        else:
+            merged = list(zip(keys, found.reshape(-1, 2).tolist(), strict=True))
+        means = {key: total / weight for key, (total, weight) in merged if weight}
+        self._shared_keys = frozenset(means)
+        return {prefix + key: mean for key, mean in means.items()}
 
     def reset(self) -> None:
-        """Forget every update. Local."""
-        self._host, self._device = {}, ({}, {})
+        """Forget every update. Local.
+
+        >>> xbackend.Metrics(xb).reset()
+        """
+        with _lock:
+            self._host, self._device = {}, ({}, {})
 
     def state_dict(self) -> dict[str, Any]:
-        """Return this rank's sums. Local."""
+        """Return this rank's sums. Local.
+
+        >>> xbackend.Metrics(xb).state_dict()
+        {'version': 1, 'totals': {}}
+        """
         return {"version": STATE_VERSION, "totals": self._totals()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace this rank's sums by those of `state_dict`. Local."""
+        """Replace this rank's sums by those of `state_dict`. Local.
+
+        >>> xbackend.Metrics(xb).load_state_dict({"version": 1, "totals": {"loss": [3.0, 2.0]}})
+        """
         totals = _totals_of(state)
-        self.reset()
-        self._host = totals
+        with _lock:
+            self._host, self._device = totals, ({}, {})
 
     def _scalar(self, name: str, value: Any) -> Any:
         """Return a number as a float, and a tensor as it is."""
@@ -107,7 +153,7 @@ class Metrics:
                 f"{name} must be one real number, but it is {value.dtype} of shape "
                 f"{list(value.shape)}. Take its mean, and pass its length as n."
             )
-        if is_tensor and "train" in xb.capabilities:
+        if is_tensor and runtime_of(xb).implements("xb_accumulate"):
             return value
         return float(np.asarray(xb.to_numpy(value)).reshape(()))
 
@@ -118,8 +164,10 @@ class Metrics:
         totals.update(zip(values, sums, strict=True))
 
     def _totals(self) -> dict[str, list[float]]:
-        totals = {key: list(pair) for key, pair in self._host.items()}
-        for column, tensors in enumerate(self._device):
+        with _lock:
+            totals = {key: list(pair) for key, pair in self._host.items()}
+            columns = [dict(tensors) for tensors in self._device]
+        for column, tensors in enumerate(columns):
             arrays = runtime_of(self._xb).hooks.xb_to_numpy(tensors=[*tensors.values()])
             for key, array in zip(tensors, arrays, strict=True):
                 totals.setdefault(key, [0.0, 0.0])[column] += array.item()

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import io
 import os
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
 
 from xbackend import Device, hookimpl
-from xbackend.hookspecs.dist import Launch, Rendezvous
-from xbackend_paddle import private
+from xbackend.hookspecs.dist import GroupInfo, Launch, Rendezvous
+from xbackend_paddle import dist_private, store_client
 from xbackend_paddle.agent_store import agree_on_port
-from xbackend_paddle.store_socket import send_without_delay, signals_held
+from xbackend_paddle.graft import graft
+from xbackend_paddle.link import CpuLink
 
 _TRANSPORTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "bkcl"}
 _HEAD_START = 0.2
@@ -44,7 +45,7 @@ def variables(rendezvous: Rendezvous, port: int) -> dict[str, str]:
 
 @hookimpl
 def xb_join(rendezvous: Rendezvous) -> None:
-    if private.revive_group():
+    if dist_private.revive_group():
         return
     port = agree_on_port(rendezvous) if rendezvous.store_is_running else rendezvous.port
     os.environ.update(variables(rendezvous, port))
@@ -64,17 +65,9 @@ def xb_group_device(device: Device) -> Device:
     return Device("cpu") if dist.get_backend() == "GLOO" else device
 
 
-@functools.cache
-def _store() -> Any:
-    store = private.global_store()
-    send_without_delay()
-    return store
-
-
 @hookimpl
 def xb_store_add(key: str, amount: int) -> int:
-    with signals_held():
-        return int(_store().add(key, amount))
+    return store_client.add(key, amount)
 
 
 @hookimpl
@@ -92,15 +85,50 @@ def xb_broadcast(tensor: Any, src: int) -> Any:
 
 @hookimpl
 def xb_all_reduce(tensor: Any, op: str) -> Any:
+    return xb_group_all_reduce(None, tensor, op)
+
+
+@hookimpl
+def xb_cpu_link(group: Any) -> CpuLink | None:
+    return CpuLink(group or dist.get_group()) if dist_private.has_gloo() else None
+
+
+@hookimpl
+def xb_new_group(ranks: list[int], timeout: float) -> Any:
+    return dist.new_group(ranks)
+
+
+@hookimpl
+def xb_group_info(group: Any) -> GroupInfo | None:
+    if not isinstance(group, dist_private.Group):
+        return None
+    # A group of one, and one that this process is not in, has no transport.
+    return GroupInfo(list(group.ranks), group.process_group is None or group.backend == "GLOO")
+
+
+@hookimpl
+def xb_group_all_reduce(group: Any, tensor: Any, op: str) -> Any:
     buffer = tensor.detach().contiguous().clone()
-    dist.all_reduce(buffer, getattr(dist.ReduceOp, op.upper()))
+    dist.all_reduce(buffer, getattr(dist.ReduceOp, op.upper()), group)
     return buffer
+
+
+@hookimpl
+def xb_records_graph(tensors: list[Any]) -> list[bool]:
+    return [paddle.is_grad_enabled() and not tensor.stop_gradient for tensor in tensors]
+
+
+@hookimpl
+def xb_graft(
+    inputs: list[Any], outputs: list[Any], backward: Callable[[list[Any]], list[Any]]
+) -> list[Any]:
+    return graft(inputs, outputs, backward)
 
 
 @hookimpl
 def xb_launcher(launch: Launch) -> list[str]:
     arguments = [
-        *("-m", "paddle.distributed.launch"),
+        *("-m", "xbackend_paddle.launcher_private"),
         f"--nproc_per_node={launch.processes}",
         f"--host={launch.own_host}",  # or it picks the address of the host's name
         f"--log_dir={launch.log_dir}",

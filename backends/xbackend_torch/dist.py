@@ -6,6 +6,7 @@ import itertools
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -13,8 +14,10 @@ import torch
 import torch.distributed as dist
 
 from xbackend import Device, hookimpl
-from xbackend.hookspecs.dist import Launch, Rendezvous
-from xbackend_torch import private
+from xbackend.hookspecs.dist import GroupInfo, Launch, Rendezvous
+from xbackend_torch import store_client
+from xbackend_torch.graft import graft
+from xbackend_torch.link import CpuLink
 
 _stores: dict[tuple[str, int], Any] = {}  # kept, so that a job can be left and joined again
 _joins = itertools.count()
@@ -42,7 +45,12 @@ def xb_join(rendezvous: Rendezvous) -> None:
         if (host, port) not in _stores:
             serves = rank == 0 and not store_is_running
             _stores[host, port] = dist.TCPStore(
-                host, port, is_master=serves, timeout=timeout, wait_for_workers=False
+                host,
+                port,
+                is_master=serves,
+                timeout=timeout,
+                wait_for_workers=False,
+                **store_client.TCP_OPTIONS,
             )
         store = dist.PrefixStore(prefix, _stores[host, port])
         # NCCL connects lazily, so without this a missing peer would be noticed only later.
@@ -71,7 +79,7 @@ def xb_group_device(device: Device) -> Device:
 
 @hookimpl
 def xb_store_add(key: str, amount: int) -> int:
-    return int(private.default_store().add(key, amount))
+    return store_client.add(key, amount)
 
 
 @hookimpl
@@ -89,9 +97,57 @@ def xb_broadcast(tensor: Any, src: int) -> Any:
 
 @hookimpl
 def xb_all_reduce(tensor: Any, op: str) -> Any:
+    return xb_group_all_reduce(None, tensor, op)
+
+
+@hookimpl
+def xb_default_group() -> Any:
+    return dist.group.WORLD
+
+
+@hookimpl
+def xb_cpu_link(group: Any) -> CpuLink | None:
+    link = CpuLink(group or dist.group.WORLD)
+    return link if link.connected or dist.is_gloo_available() else None
+
+
+@hookimpl
+def xb_new_group(ranks: list[int], timeout: float) -> Any:
+    return dist.new_group(ranks, timedelta(seconds=timeout))
+
+
+@hookimpl
+def xb_group_info(group: object) -> GroupInfo | None:
+    if not dist.is_available():
+        return None
+    if type(group) is int and group == dist.GroupMember.NON_GROUP_MEMBER:
+        return GroupInfo([], True)
+    if not isinstance(group, dist.ProcessGroup):
+        return None
+    try:
+        ranks = dist.get_process_group_ranks(group)
+        return GroupInfo(ranks, "cpu:" in dist.get_backend_config(group))
+    except (KeyError, ValueError):  # it has been destroyed
+        return GroupInfo([], True)
+
+
+@hookimpl
+def xb_group_all_reduce(group: Any, tensor: Any, op: str) -> Any:
     buffer = tensor.detach().clone(memory_format=torch.contiguous_format)
-    _finish(dist.all_reduce(buffer, getattr(dist.ReduceOp, op.upper()), async_op=True))
+    _finish(dist.all_reduce(buffer, getattr(dist.ReduceOp, op.upper()), group, async_op=True))
     return buffer
+
+
+@hookimpl
+def xb_records_graph(tensors: list[Any]) -> list[bool]:
+    return [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
+
+
+@hookimpl
+def xb_graft(
+    inputs: list[Any], outputs: list[Any], backward: Callable[[list[Any]], list[Any]]
+) -> list[Any]:
+    return graft(inputs, outputs, backward)
 
 
 @hookimpl

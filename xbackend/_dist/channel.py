@@ -1,153 +1,225 @@
-"""Exchanging Python values between the ranks. Every collective starts with one exchange."""
+"""Exchanging values among a group's ranks. Every collective is one exchange.
+
+An exchange starts by adding up a frame of fixed size, whatever the call, so ranks that are in
+different calls still understand each other. The frame holds a digest of what the ranks must agree
+on, and some numbers to add. That is all that travels, unless a rank has a value that the others
+lack. Only when the digests differ, or a rank has failed, do all ranks compare whole messages.
+"""
 
 from __future__ import annotations
 
-import io
-import os
+import hashlib
 import pickle
-import secrets
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from xbackend._base.devices import CPU, Device
-from xbackend._base.errors import ExecutionError, InvalidTypeError, describe_error
-from xbackend._cluster.processes import own_mark
-from xbackend._dist.barrier import Meeting
-from xbackend._plugins import registry
-from xbackend._plugins.registry import Loaded
-from xbackend._runtime import runtime_named
-from xbackend._runtime.conversion import prepare
+from xbackend._base.errors import ExecutionError, describe_error
+from xbackend._dist.claims import Made, warn_of_conflicts
+from xbackend._dist.device_link import DeviceLink
+from xbackend._dist.messages import pickled
+from xbackend._dist.transport import Transport
+from xbackend._dist.watch import Watch
+from xbackend.hookspecs.dist import Link, Transfer
 
-_Value = TypeVar("_Value")
-_FRAME = 2048  # most messages fit in the first gather, which also tells each one's length
-_LENGTH = 8
+_FRAME = 128
+_HEADER = 11
+_ROOM = _FRAME - _HEADER
+_WORDS = struct.Struct("<3I")  # float64 adds such words exactly, up to two million ranks
+_DIGESTED_UP_TO = 1 << 20
 
-
-def _tensor_from(name: str, array: Any, on_cpu: bool) -> Any:
-    return runtime_named(name).to_tensor(array, CPU if on_cpu else None)
-
-
-class _Pickler(pickle.Pickler):
-    """Sends tensors as arrays: pickled natively, they would land on the sender's GPU."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        owner = registry.tensor_owner(type(obj))
-        if owner is None:
-            return NotImplemented
-        on_cpu = owner.hooks.xb_tensor_info(tensors=[obj])[0].device == CPU
-        return _tensor_from, (owner.name, owner.hooks.xb_to_numpy(tensors=[obj])[0], on_cpu)
+_Replies = dict[int, bytes] | list[Any] | NDArray[Any]
 
 
-def _pickled(call: str, message: object) -> bytes:
-    stream = io.BytesIO()
-    try:
-        _Pickler(stream, protocol=5).dump(message)
-    except Exception as error:
-        raise InvalidTypeError(
-            f"{call} cannot send this value, which does not pickle ({describe_error(error)}). "
-            "Send plain data, arrays or tensors."
-        ) from error
-    return stream.getvalue()
+class Offer(NamedTuple):
+    """What a rank brings to an exchange.
+
+    Attributes:
+        value: What the other ranks get. With `terms`, they get it only if the terms differ.
+        terms: If these are alike on all ranks, the result is the sum of their `numbers`.
+        numbers: As many on each rank as the terms imply.
+        insists: Send the value even if the terms are alike. The ranks that do not then give None.
+    """
+
+    value: Any
+    terms: str | None = None
+    numbers: Sequence[float] | NDArray[Any] = ()
+    insists: bool = False
+
+
+def _digest(data: bytes) -> tuple[int, ...]:
+    return _WORDS.unpack(hashlib.blake2b(data, digest_size=_WORDS.size).digest())
+
+
+class _Turn:
+    """One rank's part in one exchange.
+
+    Its frame starts with a 1 that counts the ranks, the digests of the terms and of the message,
+    whether it has a failure or claims to tell, and whether it sends, with its rank and the length.
+    """
+
+    def __init__(self, call: str, offer: Offer, rank: int, claims: Made, failure: Any) -> None:
+        self.call = call
+        self.offer = offer
+        self.message = (call, failure, offer.value, claims)
+        sends = offer.insists or (offer.terms is None and offer.value is not None)
+        self._bytes = pickled(call, self.message) if sends else b""
+        length = len(self._bytes)
+        self._terms = _digest(f"{call}\0{offer.terms}".encode(errors="surrogatepass"))
+        self._content = _digest(self._bytes) if 0 < length <= _DIGESTED_UP_TO else (0, 0, 0)
+        troubled = failure is not None or bool(claims)
+        self.frame = np.zeros(_FRAME)
+        header = 1, *self._terms, *self._content, troubled, sends, rank * sends, length
+        self.frame[:_HEADER] = header
+        if count := min(len(offer.numbers), _ROOM):
+            self.frame[_HEADER : _HEADER + count] = offer.numbers[:count]
+
+    def as_bytes(self) -> bytes:
+        return self._bytes or pickled(self.call, self.message)
+
+    def is_settled_by(self, sums: list[float]) -> bool:
+        """Tell whether all ranks brought these terms, and none has trouble to tell."""
+        return not sums[7] and sums[1:4] == [sums[0] * word for word in self._terms]
+
+    def is_echoed_by(self, sums: list[float]) -> bool:
+        """Tell whether all ranks have this very message to send."""
+        return any(self._content) and sums[4:7] == [sums[0] * word for word in self._content]
 
 
 class Channel:
-    """A live group of two or more processes."""
+    """A live group of two or more processes. `rank` counts within the group."""
 
-    def __init__(self, backend: Loaded, rank: int, world_size: int, device: Device) -> None:
-        self._hooks = backend.hooks
-        self.rank = rank
-        self.world_size = world_size
-        self.device = backend.hooks.xb_group_device(device=device)
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-        self.meeting = Meeting(backend.hooks, rank, world_size, f"xbackend{restarts}")
+    def __init__(
+        self, watch: Watch, ranks: Sequence[int], link: Link | None, device_link: DeviceLink
+    ) -> None:
+        self._watch = watch
+        self._ranks = ranks
+        self._transport = Transport(watch, ranks, link, device_link)
+        self._device_link = device_link
+        self._waiting: tuple[_Turn, Transfer] | None = None
+        self.rank = ranks.index(watch.rank)
 
-    def introduce(self) -> None:
-        """Learn the peers' processes, and agree on store keys that no earlier attempt has used."""
-        hello = pickle.dumps((own_mark(), secrets.token_hex(8)))
-        everyone = [pickle.loads(message) for message in self._gather("Joining", hello)]
-        self.meeting = Meeting(self._hooks, self.rank, self.world_size, everyone[0][1])
-        self.meeting.marks = [mark for mark, _ in everyone]
+    def open(self, call: str, *, patient: bool = False) -> None:
+        """Connect to the other ranks, unless that is done."""
+        if self._watch.failure is not None:
+            raise self._watch.failure.error(call)
+        if not self._transport.is_open:
+            token = self._transport.open(call, patient)
+            if isinstance(self._ranks, range):  # the whole job, which names the shared keys too
+                self._watch.prefix = token
 
-    def exchange(self, call: str, make: Callable[[], _Value], timeout: float) -> list[_Value]:
-        """Return every rank's `make()`. If one raises, or is in another call, all raise."""
+    def close(self) -> None:
+        """Give the connection up."""
+        self._transport.close()
+
+    def exchange(
+        self, call: str, make: Callable[[], Offer], claims: Made, *, patient: bool
+    ) -> list[Any] | NDArray[Any]:
+        """Return the sum of the ranks' numbers if their terms agree, and else their values.
+
+        If `make` raises on one rank, or a rank is in another call, all raise. Values that are alike
+        on all ranks come back as this rank's own, repeated.
+        """
         try:
-            own = make()
-            message = _pickled(call, (call, None, own))
+            turn = _Turn(call, make(), self.rank, claims, None)
         except BaseException as error:
             if not isinstance(error, KeyboardInterrupt):
-                self.report(call, error, timeout)
+                self.report(call, error, patient=patient)
             raise
-        messages = self._send(call, message, timeout)
-        replies = [
-            (call, None, own) if rank == self.rank else pickle.loads(message)
-            for rank, message in enumerate(messages)
-        ]
-        for rank, (their_call, failure, _) in enumerate(replies):
+        replies = self._take(turn, patient)
+        if not isinstance(replies, dict):
+            return replies
+        messages = {
+            rank: turn.message if rank == self.rank else pickle.loads(reply)
+            for rank, reply in replies.items()
+        }
+        values = [None] * len(self._ranks)
+        for rank, (their_call, failure, value, _) in messages.items():
             if failure is not None:
-                raise failure[0](f"Rank {rank} failed in {their_call}: {failure[1]}")
+                raise failure[0](f"Rank {self._ranks[rank]} failed in {their_call}: {failure[1]}")
             if their_call != call:
                 raise ExecutionError(
-                    f"Rank {self.rank} is in {call}, but rank {rank} is in {their_call}. Every "
-                    "rank must make the same collective calls in the same order."
+                    f"Rank {self._watch.rank} is in {call}, but rank {self._ranks[rank]} is in "
+                    f"{their_call}. Every rank must make the same collective calls in the same "
+                    "order."
                 )
-        return [value for _, _, value in replies]
+            values[rank] = value
+        warn_of_conflicts([message[3] for message in messages.values()])
+        return values
 
-    def report(self, call: str, error: BaseException, timeout: float) -> None:
+    def report(self, call: str, error: BaseException, *, patient: bool = False) -> None:
         """Take this rank's turn in an exchange, to make the others raise."""
         ours = (k for k in type(error).__mro__ if k.__module__ == ExecutionError.__module__)
-        shared = next(ours, ExecutionError)  # the peers can catch the same built-in
+        failure = next(ours, ExecutionError), describe_error(error)  # the same built-in for all
         with suppress(ExecutionError, TimeoutError):  # if the peers are gone, `error` says more
-            self._send(call, pickle.dumps((call, (shared, describe_error(error)), None)), timeout)
+            self._take(_Turn(call, Offer(None), self.rank, {}, failure), patient)
 
-    def _send(self, call: str, message: bytes, timeout: float) -> list[bytes]:
-        self.meeting.wait(call, timeout)
-        if not self.meeting.marks:  # the program made the group by itself
-            self.introduce()
-        return self._gather(call, message)
+    def reduce_tensor(self, call: str, tensor: Any, op: str) -> Any:
+        """Reduce a tensor on the group's device, straight after an exchange."""
+        with self._transport.vigil.guard(call):
+            return self._device_link.reduce_tensor(tensor, op)
 
-    def _gather(self, call: str, message: bytes) -> list[bytes]:
-        room = _FRAME - _LENGTH
-        head = len(message).to_bytes(_LENGTH, "little") + message[:room]
-        frames = self._native(call, self._hooks.xb_all_gather, head, _FRAME).reshape(-1, _FRAME)
-        lengths = frames[:, :_LENGTH].copy().view("<u8")[:, 0].tolist()
-        parts = [frames[r, _LENGTH : _LENGTH + n].tobytes() for r, n in enumerate(lengths)]
-        long = [rank for rank, length in enumerate(lengths) if length > room]
-        if not long:
-            return parts
-        width = max(lengths) - room
-        if len(long) == 1:
-            tail = message[room:] if long[0] == self.rank else b""
-            rest = self._native(call, self._hooks.xb_broadcast, tail, width, src=long[0])
-            parts[long[0]] += rest.tobytes()
-        else:
-            rows = self._native(call, self._hooks.xb_all_gather, message[room:], width)
-            for rank in long:
-                parts[rank] += rows[rank * width :][: lengths[rank] - room].tobytes()
-        return parts
+    def reduce_array(self, call: str, array: NDArray[Any], op: str) -> NDArray[Any]:
+        """Reduce an array on the group's device, straight after an exchange."""
+        with self._transport.vigil.guard(call):
+            return self._device_link.reduce_array(array, op)
 
-    def _native(self, call: str, hook: Any, data: bytes, size: int, **arguments: Any) -> Any:
-        buffer = np.zeros(size, np.uint8)
-        buffer[: len(data)] = np.frombuffer(data, np.uint8)
-        return self.run_on_array(call, hook, buffer, **arguments)
+    def _take(self, turn: _Turn, patient: bool) -> _Replies:
+        """Return the result of `exchange`, or the messages that were sent, by rank."""
+        while True:
+            self.open(turn.call, patient=patient)
+            sent, total = self._add_frames(turn, patient)
+            accepted = sent.is_settled_by(total[:_HEADER].tolist())
+            if sent is turn or not accepted:
+                return self._finish(turn, total, settled=accepted)
+            # The others have accepted the frame of a call that was interrupted on this rank.
+            if sent.frame.tobytes() == turn.frame.tobytes():
+                return self._finish(turn, total, settled=True)
+            self._finish(sent, total, settled=True)
+            if sent.call == turn.call:
+                raise ExecutionError(
+                    f"{turn.call} was interrupted on this rank, and the others have completed it "
+                    "with its values of that time. Repeat it on every rank."
+                )
 
-    def run_on_array(self, call: str, hook: Any, array: Any, **arguments: Any) -> Any:
-        """Run a collective hook on an array, and return the result as one."""
-        (tensor,) = self._hooks.xb_from_numpy(arrays=[prepare(array, call, copy=False)])
-        return self._hooks.xb_to_numpy(tensors=[self.run(call, hook, tensor, **arguments)])[0]
-
-    def run(self, call: str, hook: Any, tensor: Any, **arguments: Any) -> Any:
-        """Run a collective hook on the group's device."""
-        (tensor,) = self._hooks.xb_move(
-            tensors=[tensor], device=self.device, dtype=None, non_blocking=False
-        )
+    def _add_frames(self, turn: _Turn, patient: bool) -> tuple[_Turn, NDArray[Any]]:
+        """Add the frames up. One that was sent before an interruption cannot be taken back."""
+        vigil = self._transport.vigil
+        while True:
+            try:
+                waiting = self._waiting = self._waiting or (
+                    turn,
+                    self._transport.start_sum(turn.frame, first=True),
+                )
+            except BaseException as error:
+                vigil.explain(turn.call, error)
+            vigil.wait(turn.call, waiting[1], "patient" if patient else "timed")
+            if self._waiting is waiting:  # or else a call in a signal handler has used it up
+                break
         try:
-            return hook(tensor=tensor, **arguments)
-        except (RuntimeError, OSError, SystemError) as error:
-            self.meeting.abandon(self.rank)
-            raise ExecutionError(
-                f"{call} was cut off: a peer died, or the network failed. See the other ranks' "
-                "output."
-            ) from error
+            self._waiting = None
+            vigil.turn += 1
+            return waiting[0], waiting[1].result()
+        except BaseException as error:
+            vigil.explain(turn.call, error)
+
+    def _finish(self, turn: _Turn, total: NDArray[Any], *, settled: bool) -> _Replies:
+        transport, call, numbers = self._transport, turn.call, turn.offer.numbers
+        sums = total[:_HEADER].tolist()
+        senders, sender, length = map(int, sums[-3:])
+        if settled and senders and turn.is_echoed_by(sums):
+            return [turn.offer.value] * len(self._ranks)
+        if not settled or senders > 1:
+            return dict(enumerate(transport.gather(call, turn.as_bytes())))
+        if senders:
+            return {sender: transport.broadcast(call, turn.as_bytes(), length, sender)}
+        if turn.offer.terms is None:
+            return {}
+        if len(numbers) <= _ROOM:
+            return total[_HEADER : _HEADER + len(numbers)]
+        rest = transport.sum(call, np.array(numbers[_ROOM:], np.float64))
+        return np.concatenate([total[_HEADER:], rest])

@@ -41,7 +41,7 @@ def warn_of_conflicts(ranks: list[Made]) -> None:
     for rule in sorted({rule for made in ranks for rule in made}):
         choices = [made.get(rule, set()) for made in ranks]
         if conflict := (_difference if rule.alike else _overlap)(choices):
-            warnings.warn(f"{conflict}. {rule.advice}", RuntimeWarning, stacklevel=4)
+            warnings.warn(f"{conflict}. {rule.advice}", RuntimeWarning, stacklevel=6)
 
 
 def _difference(choices: list[set[str]]) -> str | None:

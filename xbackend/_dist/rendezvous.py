@@ -7,7 +7,8 @@ import os
 from xbackend._base.devices import Device
 from xbackend._base.errors import WaitTimeoutError
 from xbackend._cluster.addresses import LOOPBACK_INTERFACE, Address
-from xbackend._cluster.launchers import Topology, is_loopback
+from xbackend._cluster.launchers import Topology
+from xbackend._cluster.variables import is_loopback
 from xbackend._plugins.registry import Loaded
 from xbackend.hookspecs.dist import Rendezvous
 

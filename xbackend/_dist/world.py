@@ -1,28 +1,41 @@
-"""This process's membership of its job: joining, exchanging values, and leaving."""
+"""This process's membership of its job: joining, a channel for each group, and leaving."""
 
 from __future__ import annotations
 
 import atexit
 import functools
-import math
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from xbackend._base.devices import Device
+from numpy.typing import NDArray
+
+from xbackend._base.devices import CPU, Device
 from xbackend._base.errors import ExecutionError
 from xbackend._cluster.addresses import Address, free_port, master_address
-from xbackend._cluster.launchers import Topology
+from xbackend._cluster.launchers import Topology, declared
 from xbackend._cluster.roll_call import roll_call
 from xbackend._dist import rendezvous
-from xbackend._dist.channel import Channel
-from xbackend._dist.claims import Claims, warn_of_conflicts
+from xbackend._dist.channel import Channel, Offer
+from xbackend._dist.claims import Claims
+from xbackend._dist.device_link import DeviceLink
+from xbackend._dist.watch import Failure, Watch
 from xbackend._plugins import registry
 from xbackend._runtime import Runtime, runtime_named
 
 _Value = TypeVar("_Value")
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+class Subgroup(NamedTuple):
+    """Some of the job's ranks, in the order of their framework's group `native`."""
+
+    ranks: tuple[int, ...]
+    native: Any
 
 
 @functools.cache
@@ -33,66 +46,114 @@ def world_of(runtime: Runtime) -> World:
 
 
 class World:
-    """All the ranks of the job. One process needs no group."""
+    """All the ranks of the job. One process needs no group.
+
+    Attributes:
+        timeout: The seconds to wait for peers.
+        guests: The ranks of groups without rank 0, which need its store after it is done.
+        natives: The framework's group for some ranks, while the program holds it.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._backend = runtime.loaded
         self._hooks = runtime.hooks
         self._identity = runtime.identity
         self._placement = runtime.placement
-        self._timeout = 1800.0
         self._address: Address | None = None  # set once we have made a group
-        self._live: Channel | None = None
-        self._taking_turns = False
+        self._declaration: object = None  # the arguments of `setup` that led to that address
+        self._joined: object = None  # tells one default group from the next
+        self._watch: Watch | None = None
+        self._latest_watch: Watch | None = None  # outlives leaving, as a background save may
+        self._channels: dict[tuple[int, ...] | None, Channel] = {}
+        self._taking_turns: Channel | None = None
+        self.timeout = DEFAULT_TIMEOUT
         self.claims = Claims()
+        self.guests: set[int] = set()
+        self.natives: weakref.WeakValueDictionary[tuple[int, ...], Any] = (
+            weakref.WeakValueDictionary()
+        )
         atexit.register(self._at_exit, os.getpid())
 
-    @contextmanager
-    def main_first(self) -> Iterator[None]:
-        """Do `Dist.main_first`."""
-        channel = None if self._taking_turns else self.channel("main_first")
-        if channel is None:
-            yield
-            return
-        if channel.rank != 0:
-            self.exchange("main_first", lambda: None)
-        self._taking_turns = True
-        try:
-            yield
-        except BaseException as error:
-            if channel.rank == 0 and not isinstance(error, KeyboardInterrupt):
-                channel.report("main_first", error, self._timeout)
-            raise
-        finally:
-            self._taking_turns = False
-        if channel.rank == 0:
-            self.exchange("main_first", lambda: None)
+    def join(self, choice: Device | Callable[[], Device], timeout: float | None) -> None:
+        """Join the launcher's job, unless that is done. None leaves the timeout as it is."""
+        choose_device = choice if callable(choice) else lambda: choice
+        joins_first = self._backend.descriptor.joins_first
+        device = CPU if joins_first else choose_device()
+        place = self._identity.place()
+        seconds = self.timeout if timeout is None else timeout
+        joining = self._hooks.xb_process_group() is None and place.world_size > 1
+        if joining:
+            declaration = declared.rank_and_size, declared.address
+            if self._address is None or declaration != self._declaration:
+                self._address, self._declaration = self._first_address(place, seconds), declaration
+            if not joins_first:
+                self._placement.activate(device)  # NCCL binds to the current device
+            self._disconnect()
+            rendezvous.join(self._backend, place, self._address, device, seconds)
+        device = choose_device()
+        self.timeout = seconds
+        if self._watch is not None:
+            self._watch.set_timeout(seconds)
+        if joining:
+            self._channel((place.rank, place.world_size), None, lambda: device).open("Joining")
 
     def leave(self) -> None:
-        """Leave the process group, if there is one. Every rank calls it; it does not wait."""
-        self._live = None
+        """Leave the process group, if there is one. Every rank calls it."""
+        self._sign_off()
         if self._hooks.xb_process_group() is not None:
             self._hooks.xb_leave()
+
+    def ended(self) -> list[int]:
+        """Return the ranks on this machine whose processes are gone. Local, from any thread."""
+        watch = self._latest_watch
+        return [] if watch is None else [r for r in sorted(watch.marks) if watch.has_ended(r)]
 
     def exchange(
         self, call: str, make: Callable[[], _Value], *, patient: bool = False
     ) -> list[_Value]:
         """Return every rank's `make()`; if one raises, all do. Collective.
 
-        A `patient` exchange has no time limit, but still notices a peer's death.
+        A `patient` exchange waits for as long as the peers' processes run.
         """
-        channel = self.channel(call)
-        if channel is None:
-            return [make()]
-        claims = self.claims.take()
-        timeout = math.inf if patient else self._timeout
-        replies = channel.exchange(call, lambda: (make(), claims), timeout)
-        warn_of_conflicts([theirs for _, theirs in replies])
-        return [value for value, _ in replies]
+        return list(self.settle(call, lambda: Offer(make()), None, patient=patient))
 
-    def channel(self, call: str) -> Channel | None:
+    def settle(
+        self, call: str, make: Callable[[], Offer], part: Subgroup | None, *, patient: bool
+    ) -> list[Any] | NDArray[Any]:
+        """Do `Channel.exchange` in a subgroup, or in the whole job."""
+        channel = self.channel(call, part)
+        if channel is None:
+            return [make().value]
+        claims = self.claims.take() if part is None else {}
+        return channel.exchange(call, make, claims, patient=patient)
+
+    @contextmanager
+    def main_first(self, part: Subgroup | None) -> Iterator[None]:
+        """Do `Dist.main_first`."""
+        turns = self._taking_turns
+        is_nested = turns is not None and turns is self._channels.get(part and part.ranks)
+        channel = None if is_nested else self.channel("main_first", part)
+        if channel is None:
+            yield
+            return
+        if channel.rank != 0:
+            self.settle("main_first", lambda: Offer(None), part, patient=False)
+        self._taking_turns = channel
+        try:
+            yield
+        except BaseException as error:
+            if channel.rank == 0 and not isinstance(error, KeyboardInterrupt):
+                channel.report("main_first", error)
+            raise
+        finally:
+            self._taking_turns = None
+        if channel.rank == 0:
+            self.settle("main_first", lambda: Offer(None), part, patient=False)
+
+    def channel(self, call: str, part: Subgroup | None) -> Channel | None:
+        """Return the channel of a subgroup or of the whole job, or None for a single process."""
         live = self._hooks.xb_process_group()
-        size = (live or self._identity.rank_and_size())[1]
+        size = len(part.ranks) if part else (live or self._identity.rank_and_size())[1]
         if size == 1:
             return None
         if self._taking_turns or self._identity.native_worker() is not None:
@@ -102,22 +163,39 @@ class World:
             )
         if live is None:
             raise ExecutionError(
-                f"{call} needs all {size} processes of this job, but no {self._backend.name} "
-                "process group has been joined. Call xb.setup() first."
+                f"{call} needs all {size} processes of this {'group' if part else 'job'}, but no "
+                f"{self._backend.name} process group has been joined. Call xb.setup() first."
             )
-        if self._live is None or (self._live.rank, self._live.world_size) != live:
-            self._live = Channel(self._backend, *live, self._placement.own())
-        return self._live
+        return self._channel(live, part, self._placement.own)
 
-    def join(self, device: Device, timeout: float) -> None:
-        place = self._identity.place()
-        if self._hooks.xb_process_group() is None and place.world_size > 1:
-            self._address = self._address or self._first_address(place, timeout)
-            self._placement.activate(device)  # NCCL binds to the current device
-            rendezvous.join(self._backend, place, self._address, device, timeout)
-            self._live = Channel(self._backend, place.rank, place.world_size, device)
-            self._live.introduce()
-        self._timeout = timeout
+    def _channel(
+        self, live: tuple[int, int], part: Subgroup | None, own_device: Callable[[], Device]
+    ) -> Channel:
+        default = self._hooks.xb_default_group()
+        joined = live, None if default is None else weakref.ref(default)
+        if self._watch is None or joined != self._joined:
+            self._disconnect()
+            prefix = f"xbackend{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
+            self._joined, self._watch = joined, Watch(self._backend, *live, prefix, self.timeout)
+            self._latest_watch = self._watch
+        key = part and part.ranks
+        if key not in self._channels:
+            if part is None:
+                ranks: Any = range(live[1])
+                native, device = None, self._hooks.xb_group_device(device=own_device())
+            else:
+                ranks, native = part
+                info = None if native is None else self._hooks.xb_group_info(group=native)
+                if info is None or tuple(info.ranks) != ranks:
+                    raise ExecutionError(
+                        f"The group of ranks {list(ranks)} belongs to a job that has been left. "
+                        "Make it again with xb.dist.new_group."
+                    )
+                device = CPU if info.on_cpu else own_device()
+            device_link = DeviceLink(self._hooks, native, ranks.index(live[0]), len(ranks), device)
+            link = self._hooks.xb_cpu_link(group=native)
+            self._channels[key] = Channel(self._watch, ranks, link, device_link)
+        return self._channels[key]
 
     def _first_address(self, place: Topology, timeout: float) -> Address:
         """Return where the job's store is to be, once all ranks are ready for it."""
@@ -128,13 +206,26 @@ class World:
                 port = world_of(runtime_named(other.name)).exchange("setup", free_port)[0]
                 return address._replace(port=port, store_is_running=False)
         if not address.store_is_running:
-            roll_call(address, place.rank, place.world_size, timeout)
+            return roll_call(address, place.rank, place.world_size, timeout)
         return address
 
+    def _sign_off(self) -> None:
+        if self._watch is not None:
+            self._watch.sign_off(self.guests)
+        self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._watch is not None:
+            self._watch.close()
+        for channel in self._channels.values():
+            channel.close()
+        self._watch, self._channels, self.guests = None, {}, set()
+
     def _at_exit(self, pid: int) -> None:
-        if pid != os.getpid() or self._live is None or self._hooks.xb_process_group() is None:
+        if pid != os.getpid() or self._watch is None:
             return
         if hasattr(sys, "last_value"):  # an uncaught exception, which other machines cannot see
-            self._live.meeting.abandon(self._live.rank)
+            self._watch.abandon(Failure(self._watch.rank))
         elif self._address is not None:
             self.leave()
+        self._sign_off()

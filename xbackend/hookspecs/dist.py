@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from xbackend._base.devices import Device
 from xbackend.hookspecs._markers import optional, required
 
-__all__ = ["DistHooks", "Launch", "Rendezvous"]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+__all__ = ["DistHooks", "GroupInfo", "Launch", "Link", "Rendezvous", "Transfer"]
 
 
 class Rendezvous(NamedTuple):
@@ -55,6 +59,61 @@ class Launch(NamedTuple):
     log_dir: str
 
 
+class GroupInfo(NamedTuple):
+    """A native process group.
+
+    Attributes:
+        ranks: Its members' ranks in the job, in its own order. It may be empty if this process is
+            not a member, or if the group has been destroyed.
+        on_cpu: Whether its collectives take CPU tensors, rather than those of `xb.device`.
+    """
+
+    ranks: list[int]
+    on_cpu: bool
+
+
+class Transfer(Protocol):
+    """One collective of a `Link`."""
+
+    def done(self, seconds: float) -> bool:
+        """Wait at most `seconds`, and tell whether it has ended, well or badly."""
+
+    def result(self) -> NDArray[Any]:
+        """Return the resulting 1-D array, or raise the failure. It is called once."""
+
+
+class Link(Protocol):
+    """Collectives on 1-D arrays among a group's ranks, which never touch an accelerator.
+
+    Attributes:
+        connected: False if `connect` must be called first.
+        patient: True if a transfer starts at once, waits for late ranks without limit, and cannot
+            be confused with the program's own collectives. If False, a transfer does nothing until
+            its `result` is called, from another thread, when all ranks are known to have arrived.
+    """
+
+    connected: bool
+    patient: bool
+
+    def connect(self, name: str, timeout: float) -> None:
+        """Connect to the other ranks, which all have arrived; `name` is new, and alike on all.
+
+        It is called from another thread. If it raises on any rank, the link is not used.
+        """
+
+    def sum(self, array: NDArray[Any]) -> Transfer:
+        """Add the ranks' float64 arrays up, leaving `array` as it is."""
+
+    def gather(self, array: NDArray[Any]) -> Transfer:
+        """Join the ranks' uint8 arrays, in the group's order."""
+
+    def broadcast(self, array: NDArray[Any], src: int) -> Transfer:
+        """Get the uint8 array of the group's rank `src`. It may overwrite `array`."""
+
+    def close(self) -> None:
+        """Release the link, without waiting for a transfer that has not ended."""
+
+
 class DistHooks(Protocol):
     """Collectives get non-empty tensors, alike on every rank, once all ranks have arrived."""
 
@@ -72,7 +131,11 @@ class DistHooks(Protocol):
 
     @required
     def xb_store_add(self, key: str, amount: int) -> int:
-        """Add to a 64-bit counter in the group's store, which starts at 0; return the total."""
+        """Add to a 64-bit counter in the group's store, which starts at 0; return the total.
+
+        It is called from other threads, one call at a time. From version 2 on, that happens even
+        while the program is using the framework, and after the store is gone it raises silently.
+        """
 
     @required
     def xb_all_gather(self, tensor: Any) -> Any:
@@ -87,6 +150,46 @@ class DistHooks(Protocol):
         """Return the `sum`, `min` or `max` over the ranks as a new tensor without a graph.
 
         `tensor` is int64, float32 or float64, of any shape and strides, and stays as it is.
+        """
+
+    @optional
+    def xb_default_group(self) -> Any:
+        """Return the live default group, so that one which the program has replaced is noticed."""
+
+    @optional
+    def xb_cpu_link(self, group: Any) -> Link | None:
+        """Return a link among the ranks of a native group, or of the job if `group` is None.
+
+        It is local. Without a link, the ranks meet in the store and then use the tensor hooks.
+        """
+
+    @optional
+    def xb_new_group(self, ranks: list[int], timeout: float) -> Any:
+        """Make a native group of two or more ascending `ranks`. Every rank of the job calls it.
+
+        It goes with `xb_group_info` and `xb_group_all_reduce`. A group must take weak references.
+        """
+
+    @optional
+    def xb_group_info(self, group: object) -> GroupInfo | None:
+        """Describe a native group, or return None if `group` is not one. It is local."""
+
+    @optional
+    def xb_group_all_reduce(self, group: Any, tensor: Any, op: str) -> Any:
+        """Do `xb_all_reduce` among the ranks of a native group."""
+
+    @optional
+    def xb_records_graph(self, tensors: list[Any]) -> list[bool] | None:
+        """Tell for each tensor whether an operation on it would now be recorded for gradients."""
+
+    @optional
+    def xb_graft(
+        self, inputs: list[Any], outputs: list[Any], backward: Callable[[list[Any]], list[Any]]
+    ) -> list[Any] | None:
+        """Return `outputs`, which have no graph, as the results of one operation on `inputs`.
+
+        They track gradients even if no input does. `backward` takes a gradient for every output,
+        and returns one, or None, for every input. It goes with `xb_records_graph`.
         """
 
     @optional

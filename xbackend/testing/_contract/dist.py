@@ -15,7 +15,9 @@ import xbackend
 from xbackend._base.dtypes import dtype_named
 from xbackend._cluster.addresses import free_port
 from xbackend._runtime.conversion import SHARED_DTYPES
-from xbackend.testing._contract.base import Contract, in_new_processes, on_ranks, refused
+from xbackend.testing._contract.base import in_new_processes, on_ranks, refused
+from xbackend.testing._contract.groups import GatherChecks, GroupChecks
+from xbackend.testing._contract.metrics import MetricsChecks
 from xbackend.testing._harness import Harness
 from xbackend.testing._local_jobs import rank_environments, run_together
 
@@ -53,7 +55,7 @@ def _rejoin_then_time_out(harness: Harness) -> None:
             xb.dist.barrier()
 
 
-class DistContract(Contract):
+class DistContract(GroupChecks, GatherChecks, MetricsChecks):
     """Joining, and collectives that are right or refuse."""
 
     def test_one_process_needs_no_group(self) -> None:
@@ -258,15 +260,3 @@ class DistContract(Contract):
             KeyError if xb.is_main else xbackend.XBackendError, match="no such file"
         ):
             download()
-
-    @on_ranks
-    def test_metrics_are_exact_over_ranks(self) -> None:
-        xb = self.xb
-        metrics = xbackend.Metrics(xb)
-        if xb.rank == 0:
-            metrics.update({"loss": self.tensor(1), "only": {"here": 5}, "bad": math.nan}, n=3)
-        elif xb.rank == 1:
-            metrics.update({"bad": 1, "loss": 3.0, "skipped": None})
-        found = metrics.compute("val/")
-        assert math.isnan(found.pop("val/bad"))
-        assert found == {"val/loss": 1.5, "val/only/here": 5}

@@ -1,0 +1,33 @@
+"""Results that were computed outside autograd, as part of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from xbackend import UnsupportedError
+
+_Backward = Callable[[list[Any]], list[Any]]
+
+
+class _Graft(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outputs: list[Any], backward: _Backward, *inputs: Any) -> Any:
+        ctx.gradients_of = backward
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(
+                "all_gather has no second derivative. Call backward without create_graph=True."
+            )
+        return None, None, *ctx.gradients_of(list(gradients)), None
+
+
+def graft(inputs: list[Any], outputs: list[Any], backward: _Backward) -> list[Any]:
+    """Do `xb_graft`."""
+    anchor = torch.zeros((), requires_grad=True)  # for a rank whose own inputs need no gradient
+    return list(_Graft.apply(outputs, backward, *inputs, anchor))

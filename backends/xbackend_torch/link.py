@@ -1,0 +1,96 @@
+"""Control traffic on a gloo group of its own, which waits without limit and stays on the CPU."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections import deque
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from xbackend_torch import dist_private
+from xbackend_torch.store_client import own_store
+
+_FOR_EVER = timedelta(days=365)  # xbackend keeps the time itself
+_DIRECT_UP_TO = 1 << 16  # bytes in all
+
+
+class _Transfer:
+    def __init__(self, work: Any, array: NDArray[Any]) -> None:
+        self._work = work
+        self._array = array
+
+    def done(self, seconds: float) -> bool:
+        with suppress(RuntimeError):  # raised for a failure too, which `result` then raises again
+            self._work.wait(timedelta(seconds=max(seconds, 0.001)))  # 0 would mean no limit
+            return True
+        return self.has_ended()
+
+    def has_ended(self) -> bool:
+        return bool(self._work.is_completed())
+
+    def result(self) -> NDArray[Any]:
+        self._work.wait()
+        return self._array
+
+
+class CpuLink:
+    """A `Link` among a group's ranks.
+
+    A group that serves the CPU by other means than gloo, such as MPI, is used itself.
+    """
+
+    patient = True
+
+    def __init__(self, group: Any) -> None:
+        served = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
+        self.connected = "cpu:" in served and "cpu:gloo" not in served
+        self._is_gloo = not self.connected
+        self._group = group if self.connected else None
+        self._rank, self._size = group.rank(), group.size()
+        # If gloo's thread is the last to hold a collective's tensors, it needs the GIL to free
+        # them, and deadlocks with a destructor that holds the GIL. So we hold them longer.
+        self._latest: deque[_Transfer] = deque(maxlen=2)
+
+    def connect(self, name: str, timeout: float) -> None:
+        limit = timedelta(seconds=timeout)
+        store = dist.PrefixStore(name, own_store(limit))
+        self._group = dist.ProcessGroupGloo(store, self._rank, self._size, limit)
+        dist_private.set_timeout(self._group, _FOR_EVER)
+
+    def sum(self, array: NDArray[Any]) -> _Transfer:
+        total = array.copy()
+        return self._track(self._group.allreduce([torch.from_numpy(total)]), total)
+
+    def gather(self, array: NDArray[Any]) -> _Transfer:
+        rows = np.empty((self._size, len(array)), np.uint8)
+        output = torch.from_numpy(rows)
+        if self._is_gloo and rows.size <= _DIRECT_UP_TO:
+            # One message to each peer at once, where gloo's gather sends halves round a ring.
+            copies = torch.from_numpy(array[None].repeat(self._size, 0))
+            work = self._group.alltoall_base(output, copies, [], [], dist.AllToAllOptions())
+        else:
+            work = self._group.allgather([list(output)], [torch.from_numpy(array)])
+        return self._track(work, rows.reshape(-1))
+
+    def broadcast(self, array: NDArray[Any], src: int) -> _Transfer:
+        options = dist.BroadcastOptions()
+        options.rootRank = src
+        return self._track(self._group.broadcast([torch.from_numpy(array)], options), array)
+
+    def close(self) -> None:
+        if all(transfer.has_ended() for transfer in self._latest):
+            time.sleep(0.02)  # frees the GIL for gloo's thread
+            self._group = None
+        else:  # gloo's destructor would wait for the absent rank, so it must never run
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def _track(self, work: Any, array: NDArray[Any]) -> _Transfer:
+        self._latest.append(_Transfer(work, array))
+        return self._latest[-1]

@@ -1,0 +1,163 @@
+"""Waiting for a transfer within the timeout, and finding out why one does not complete."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal, NoReturn
+
+from xbackend._base.errors import ExecutionError, WaitTimeoutError, describe_error
+from xbackend._cluster.roll_call import name_ranks
+from xbackend._dist.courier import Errand
+from xbackend._dist.watch import Failure, Watch
+from xbackend.hookspecs.dist import Transfer
+
+Mode = Literal["timed", "patient", "underway"]
+"""How to wait: for `timeout`; while the peers run; or the same, where all have arrived already."""
+
+_LOOK_EVERY = 0.25
+_GRACE = 0.5
+_NETWORK_WORDS = re.compile(r"connection|socket|broken pipe|timed? ?out|remote process", re.I)
+
+
+class Vigil:
+    """The waits of one group. Errors name ranks by their number in the job."""
+
+    def __init__(self, watch: Watch, ranks: Sequence[int], prefix: str) -> None:
+        self._watch = watch
+        self._ranks = ranks
+        self._announced = 0
+        self._pulses: dict[int, tuple[int, float]] = {}  # each rank's beats, and since when
+        self._next_reading = 0.0
+        self.prefix = prefix
+        self.turn = 1  # which of the group's calls this rank is in
+
+    def wait(self, call: str, transfer: Transfer, mode: Mode) -> None:
+        """Return once `transfer` is done. An interrupted wait can be taken up again."""
+        watch = self._watch
+        pause = min(_LOOK_EVERY * watch.crowding, watch.timeout / 8)
+        if transfer.done(pause):
+            return
+        self._pulses, self._next_reading = {}, watch.timeout / 8
+        waited, answered, before = pause, 0.0, time.monotonic()
+        survey: Errand | None = None
+        while True:
+            survey = survey or self._survey(call, waited, mode)
+            if survey.done(pause / 4):
+                verdict, survey, answered = survey.result(), None, waited
+            else:
+                verdict = self._silence(call, waited - answered)
+            verdict = verdict or (None if mode == "underway" else self._death(call))
+            # A peer may have completed this very call, and then left.
+            if transfer.done(pause if verdict is None else _GRACE) and watch.failure is None:
+                return
+            if verdict is not None:
+                watch.abandon(verdict[0])
+                raise verdict[1]
+            if watch.failure is not None:
+                raise self._notice(call, watch.failure)
+            now = time.monotonic()
+            waited += min(now - before, 1 + 2 * pause)  # not the time that this rank was stopped
+            before = now
+
+    @contextmanager
+    def guard(self, call: str) -> Iterator[None]:
+        """Break the job if a native collective fails in the block, and say why it failed."""
+        try:
+            yield
+        except BaseException as error:
+            self.explain(call, error)
+
+    def explain(self, call: str, error: BaseException) -> NoReturn:
+        """Break the job because of `error`. Raise it as it is, unless a peer is its cause."""
+        watch = self._watch
+        is_native = isinstance(error, (RuntimeError, OSError, SystemError))
+        if isinstance(error, WaitTimeoutError) or not (
+            is_native and (watch.failure or _NETWORK_WORDS.search(str(error)))
+        ):
+            watch.abandon(Failure(watch.rank))
+            raise error
+        watch.courier.submit(watch.read_failure).done(_GRACE)
+        deadline = time.monotonic() + _GRACE  # a process closes its sockets before it is gone
+        while not (watch.failure or self._death(call)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if watch.failure is not None:
+            raise watch.failure.error(call) from error
+        failure, explained = self._death(call) or (
+            Failure(None),
+            ExecutionError(
+                f"{call} was cut off: a peer died or is stopped, or the network failed. See the "
+                f"other ranks' output. This rank got {describe_error(error)}"
+            ),
+        )
+        watch.abandon(failure)
+        raise explained from error
+
+    def _death(self, call: str) -> tuple[Failure, Exception] | None:
+        dead = [rank for rank in self._ranks if self._watch.has_ended(rank)]
+        if not dead:
+            return None
+        return Failure(dead[0]), ExecutionError(
+            f"{call} cannot complete: {name_ranks(dead)} died or exited before making this "
+            "call. See its output; every rank must make each collective call."
+        )
+
+    def _silence(self, call: str, seconds: float) -> tuple[Failure, Exception] | None:
+        if seconds < self._watch.timeout:
+            return None
+        return self._late(
+            call, 0, "rank 0, or the launcher, serves the job's store and does not answer"
+        )
+
+    def _notice(self, call: str, failure: Failure) -> Exception:
+        """Return the error of a rank that was waiting when another one gave the job up."""
+        if failure.late and failure.rank not in (None, self._watch.rank):
+            return self._late(call, failure.rank, f"rank {failure.rank} never arrived")[1]
+        return failure.error(call)
+
+    def _late(self, call: str, rank: int | None, finding: str) -> tuple[Failure, Exception]:
+        return Failure(rank, late=True), WaitTimeoutError(
+            f"{call} timed out after {self._watch.timeout:g} s: {finding}, and may be stuck, "
+            "stopped or dead. Every rank must make each collective call; for a slow one, raise "
+            "setup(timeout=...)."
+        )
+
+    def _survey(self, call: str, waited: float, mode: Mode) -> Errand:
+        def survey() -> tuple[Failure, Exception] | None:
+            expired = mode == "timed" and waited >= self._watch.timeout
+            try:
+                return self._read_store(call, waited, expired)
+            except ExecutionError as lost:
+                if expired:
+                    return self._late(call, None, "a peer never arrived")
+                needs_rank_0 = mode != "underway" and 0 in self._ranks
+                return self._death(call) or (Failure(0), lost) if needs_rank_0 else None
+
+        return self._watch.courier.submit(survey)
+
+    def _read_store(
+        self, call: str, waited: float, expired: bool
+    ) -> tuple[Failure, Exception] | None:
+        watch, turn = self._watch, self.turn
+        if self._announced != turn:  # only slow calls pay for saying who is there
+            watch.add(f"{self.prefix}/waiting/{watch.rank}", turn - self._announced)
+            self._announced = turn
+        if failure := watch.read_failure():
+            return failure, self._notice(call, failure)
+        if watch.beats and (expired or waited >= self._next_reading):
+            self._next_reading = waited + watch.timeout / 8
+            for rank in self._ranks:
+                beats = watch.heartbeats(rank)
+                if rank not in self._pulses or self._pulses[rank][0] != beats:
+                    self._pulses[rank] = beats, waited
+        if expired and (
+            absent := [r for r in self._ranks if watch.add(f"{self.prefix}/waiting/{r}", 0) < turn]
+        ):
+            return self._late(call, absent[0], f"{name_ranks(absent)} never arrived")
+        # Once the time is up, the only question is whom to name.
+        limit = watch.timeout / 2 if expired else watch.timeout
+        if still := [r for r, (_, since) in self._pulses.items() if waited - since >= limit]:
+            return self._late(call, still[0], f"{name_ranks(still)} gave no sign of life")
+        return self._late(call, None, "a peer does not answer") if expired else None

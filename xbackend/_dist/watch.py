@@ -1,0 +1,150 @@
+"""What the ranks post in the job's store: their heartbeats, and who broke the job."""
+
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from xbackend._base.errors import ExecutionError
+from xbackend._cluster.processes import ProcessMark, has_ended
+from xbackend._dist.courier import Courier
+from xbackend._plugins.registry import Loaded
+
+_POSTING_SECONDS = 1.0
+
+
+class Failure(NamedTuple):
+    """Which rank broke the job, if that is known, and whether it did so by being late."""
+
+    rank: int | None
+    late: bool = False
+
+    def encode(self) -> int:
+        """Return the failure as a counter's value, which is not 0."""
+        return (1 if self.rank is None else self.rank + 2) * 2 + self.late
+
+    @classmethod
+    def decode(cls, code: int) -> Failure:
+        """Undo `encode`."""
+        return cls(code // 2 - 2 if code >= 4 else None, bool(code % 2))
+
+    def error(self, call: str) -> ExecutionError:
+        """Return what a call raises once the job is broken."""
+        who = "a peer" if self.rank is None else f"rank {self.rank}"
+        what = "was late beyond the timeout" if self.late else "died or failed"
+        return ExecutionError(
+            f"{call} cannot complete: {who} {what}, and the job cannot go on. See the other "
+            "ranks' output."
+        )
+
+
+class Watch:
+    """This process's line to the store, shared by all of its groups.
+
+    A store whose process is stopped never answers. So the program's own thread leaves every
+    request to `courier`, and decides how long to wait for it.
+
+    Attributes:
+        prefix: What the keys start with.
+        marks: The processes of the ranks that this one has been introduced to.
+        failure: Set once the job is known to be broken.
+        beats: Whether the ranks post heartbeats.
+        closed: Whether this process has left the job.
+    """
+
+    def __init__(self, backend: Loaded, rank: int, size: int, prefix: str, timeout: float) -> None:
+        self._hooks = backend.hooks
+        self._lock = threading.Lock()
+        self._changed = threading.Event()
+        self.rank = rank
+        self.prefix = prefix
+        self.timeout = timeout
+        self.crowding = max(1.0, size / 64)  # a large job asks its one store less often
+        self.courier = Courier("xbackend store")
+        self.marks: dict[int, ProcessMark | None] = {}
+        self.failure: Failure | None = None
+        self.closed = False
+        # Version 1 did not ask for a store that can be used while the framework is using it too.
+        self.beats = backend.descriptor.api_version >= 2
+        if self.beats:
+            threading.Thread(target=self._beat, name="xbackend heartbeat", daemon=True).start()
+
+    def set_timeout(self, timeout: float) -> None:
+        """Change the timeout, and with it the pace of the heartbeat."""
+        self.timeout = timeout
+        self._changed.set()
+
+    def add(self, key: str, amount: int) -> int:
+        """Add to a counter, and return its total. It may block for ever."""
+        try:
+            with self._lock:
+                if self.closed:
+                    raise ConnectionError("this process has left the job")
+                return self._hooks.xb_store_add(key=key, amount=amount)
+        except Exception as error:
+            raise ExecutionError(
+                "The connection to the job is lost: rank 0 or the launcher died or exited. "
+                "See its output."
+            ) from error
+
+    def heartbeats(self, rank: int) -> int:
+        """Return how many times a rank has shown that it runs. It may block for ever."""
+        return self.add(f"{self.prefix}/beats/{rank}", 0)
+
+    def read_failure(self) -> Failure | None:
+        """Bring `failure` up to date, and return it. It may block for ever."""
+        if self.failure is None and (code := self.add(f"{self.prefix}/failure", 0)):
+            self.failure = Failure.decode(code)
+        return self.failure
+
+    def has_ended(self, rank: int) -> bool:
+        """Tell whether a rank's process is known to be gone."""
+        return has_ended(self.marks.get(rank), self.marks.get(self.rank))
+
+    def abandon(self, failure: Failure) -> None:
+        """Make every rank raise in the collective that it waits in, and in all later ones."""
+
+        def post() -> None:
+            if self.add(f"{self.prefix}/failures", 1) == 1:
+                self.add(f"{self.prefix}/failure", failure.encode())
+
+        if self.failure is None:
+            self.failure = failure
+            self.courier.submit(post).done(_POSTING_SECONDS)
+
+    def sign_off(self, guests: set[int]) -> None:
+        """Keep rank 0, which may serve the store, until `guests` have no more use for it."""
+        if self.rank in guests:
+            errand = self.courier.submit(lambda: self.add(f"{self.prefix}/left/{self.rank}", 1))
+            errand.done(_POSTING_SECONDS)
+        elif self.rank == 0:
+            with suppress(ExecutionError):
+                for rank in guests:
+                    self._outlast(rank)
+
+    def close(self) -> None:
+        """End the threads."""
+        self.closed = True
+        self._changed.set()
+        self.courier.close()
+        if self._lock.acquire(timeout=_POSTING_SECONDS):  # a request may be on its way
+            self._lock.release()
+
+    def _outlast(self, rank: int) -> None:
+        beats, since = -1, time.monotonic()
+        while time.monotonic() - since < self.timeout:
+            if self.failure or self.has_ended(rank) or self.add(f"{self.prefix}/left/{rank}", 0):
+                return
+            if (now := self.heartbeats(rank)) != beats:
+                beats, since = now, time.monotonic()
+            time.sleep(0.05)
+
+    def _beat(self) -> None:
+        with suppress(ExecutionError):  # raised once the store is gone, or this watch is closed
+            while True:
+                self._changed.wait(min(self.timeout / 8, self.crowding))
+                self._changed.clear()
+                self.add(f"{self.prefix}/beats/{self.rank}", 1)
+                self.read_failure()
