@@ -9,6 +9,7 @@ The order is shuffled, so that a sweep that is cut short is a fair sample. A pat
 
 import collections
 import fnmatch
+import gc
 import json
 import multiprocessing
 import pickle
@@ -121,10 +122,12 @@ def sweep(results, patterns=("*",)):
         f"{key}/{family}" for key, library in LIBRARIES.items() for family in library.families()
     ]
     random.Random(0).shuffle(names)
-    # torch imports much on its first export. Done here, that is not repeated in every fork.
-    exports(torch.nn.Linear(2, 2), {"input": torch.ones(2, 2)})
     found = {}
     with tempfile.TemporaryDirectory() as folder:
+        # The first translation imports much and fills caches, which every fork then inherits.
+        torch.set_num_threads(1)
+        translated("transformers", "mixtral", Path(folder, "first"))
+        gc.freeze()
         worker = Worker(Path(folder), "import paddle")
         try:
             for name in names:

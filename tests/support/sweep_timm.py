@@ -1,8 +1,13 @@
-"""One small model, with random weights, of each of timm's families. A family is a module of timm."""
+"""One small model, with random weights, of each of timm's families, which are its modules."""
 
 import contextlib
 import copy
+import functools
+import importlib
+import inspect
+import itertools
 import re
+from unittest import mock
 
 import torch
 
@@ -14,6 +19,8 @@ for _name in ("nms", "qnms"):
 import timm  # noqa: E402
 
 SMALL = ("test", "zepto", "atto", "femto", "pico", "nano", "xxs", "xxtiny", "xs", "tiny", "small")
+WIDTHS = r"(embed_)?dims?|channels|widths|head_dim|num_features|neck_chans"
+DEPTHS = r"depths?|layers|stages|num_blocks"
 
 
 def families():
@@ -23,14 +30,35 @@ def families():
 def build(family):
     """The model's name, the model, and a function that makes the keyword arguments of a call."""
     name = smallest(timm.list_models(module=family))
-    for size in (64, 128, None):
-        for options in ({"img_size": size}, {}) if size else ({},):
-            with contextlib.suppress(Exception) if size else contextlib.nullcontext():
+    module = importlib.import_module(f"timm.models.{family}")
+    failure = None
+    for size, narrow, told in itertools.product((64, 128, None), (4, 2, 1, 0), (True, False)):
+        options = {"img_size": size} if size and told else {}
+        builder = functools.partial(build_smaller, narrow)
+        try:
+            with mock.patch.object(module, "build_model_with_cfg", builder, create=True):
                 model = timm.create_model(name, num_classes=10, **options)
-                shape = (3, size, size) if size else model.pretrained_cfg["input_size"]
-                model = shallow(model, torch.randn(2, *shape))
-                return name, model, lambda batch, _, shape=shape: {"x": torch.randn(batch, *shape)}
-    raise AssertionError("unreachable")
+            shape = (3, size, size) if size else model.pretrained_cfg["input_size"]
+            model = shallow(model, torch.randn(2, *shape))
+            return name, model, lambda batch, _, shape=shape: {"x": torch.randn(batch, *shape)}
+        except Exception as error:
+            failure = error
+    raise failure
+
+
+def build_smaller(narrow, kind, *args, **given):
+    """Build with fewer blocks, and widths divided by `narrow`. With 0, build as usual."""
+    parameters = inspect.signature(kind).parameters.values()
+    settings = {**{each.name: each.default for each in parameters}, **given} if narrow else {}
+    for key, value in settings.items():
+        several = isinstance(value, (list, tuple)) and all(type(each) is int for each in value)
+        if re.fullmatch(WIDTHS, key) and (several or type(value) is int):
+            given[key] = [each // narrow for each in value] if several else value // narrow
+        elif re.fullmatch(DEPTHS, key) and several:
+            given[key] = [min(each, 2 if i == 0 else 1) for i, each in enumerate(value)]
+        elif key == "depth" and type(value) is int:
+            given[key] = min(value, 2)
+    return timm.models.build_model_with_cfg(kind, *args, **given)
 
 
 def smallest(names):

@@ -32,7 +32,8 @@ LIMITS = {
     r".*experts_per_tok(en)?|.*top_?k(_experts)?|moe_k": 2,
     r".*experts?(_num)?": 4,
     r".*(intermediate|ffn|inner|d_ff|dff|feed_?forward).*": 64,
-    r".*(hidden_(size|dim)|d_model|embd|emb(ed|edding)?_(dim|size)|_width|bottleneck_size).*|dim": 32,
+    r".*(hidden_(size|dim)|d_model|_width|bottleneck_size).*|dim": 32,
+    r".*(embd|emb(ed|edding)?_(dim|size)).*": 32,
     r".*(rank|d_state|state_size)": 8,
     r".*chunk_size|sliding_window|attention_window": 8,
     r"max_position_embeddings|n_positions": 256,
@@ -52,6 +53,8 @@ def shrunk(settings):
             value = shrunk(value)
         elif type(value) is int and str(key).endswith(("_id", "_index")):
             value = value if value < VOCABULARY else 2
+        elif value is None and key in ("num_experts_per_tok", "n_routed_experts", "num_experts"):
+            value = limit
         elif type(value) is int and limit:
             value = min(value, limit)
         elif isinstance(value, list) and len(value) == depth and depth > 2:
@@ -72,10 +75,11 @@ def build(family):
     if count > MOST_PARAMETERS:
         raise ValueError(f"the shrunk configuration still has {count} parameters")
     model = head.from_config(config).float()
+    tokens_known = min(VOCABULARY, getattr(config.get_text_config(), "vocab_size", VOCABULARY))
     taken = inspect.signature(model.forward).parameters
 
     def call(batch, length):
-        tokens = torch.randint(5, VOCABULARY, (batch, length))
+        tokens = torch.randint(5, tokens_known, (batch, length))
         mask = torch.ones_like(tokens)
         mask[0, -2:] = 0
         given = {"input_ids": tokens, "attention_mask": mask, "labels": tokens.roll(1, 1)}
