@@ -1,8 +1,10 @@
-"""Stop a job on torch with 2 processes, resume it on Paddle with 3, and draw the loss.
+"""Train a GPT that is written once: stop on torch with 2 processes, resume on Paddle with 3.
 
     python examples/handover.py [--first paddle] [--png handover.png]
 
-Each process loads one framework only. The exit code is 1 if the curves differ by more than 1e-4.
+The model and its loss are plain torch, in gpt/model.py, and Paddle trains their translation. Each
+process loads one framework only. The exit code is 1 if the loss differs from that of an
+uninterrupted run by more than 1e-4.
 """
 
 import argparse
@@ -15,16 +17,22 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-TRAIN = Path(__file__).parent / "digits" / "train.py"
-STEPS, STOP_AT, TOLERANCE = 100, 40, 1e-4  # an epoch has 24 steps, so the stop is inside one
+GPT = Path(__file__).absolute().parent / "gpt"
+STEPS, STOP_AT, TOLERANCE = 100, 40, 1e-4  # the stop is inside the first epoch
+
+
+def xbackend(backend, *arguments):
+    """Run the xbackend command beside the model's source."""
+    command = [sys.executable, "-m", "xbackend", *map(str, arguments)]
+    if subprocess.run(command, cwd=GPT, env={**os.environ, "XBACKEND": backend}).returncode:
+        sys.exit(f"xbackend {arguments[0]} failed on {backend}.")
 
 
 def train(backend, processes, out, *options):
-    """Run the digits example, and return the loss of each step that `out` has seen."""
-    command = [sys.executable, "-m", "xbackend", "run", "-n", str(processes), str(TRAIN)]
-    command += ["--out", str(out), "--steps", str(STEPS), *options]
-    if subprocess.run(command, env={**os.environ, "XBACKEND": backend}).returncode:
-        sys.exit(f"The job on {backend} failed.")
+    """Run the job, and return the loss of each step that `out` has seen."""
+    # On the CPU, since processes cannot share a GPU and few machines have three.
+    options = ["--device", "cpu", "--twin", out.parent / "twin", "--steps", STEPS, *options]
+    xbackend(backend, "run", "-n", processes, "train.py", "--out", out, *options)
     rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     return [row["loss"] for row in rows if "loss" in row]
 
@@ -40,7 +48,7 @@ def draw(path, whole, handed_over, gaps, first, second):
     ):
         top.plot(steps[part], handed_over[part], color=color, linewidth=1.2, label=label)
         bottom.plot(steps[part], gaps[part], color=color, linewidth=1.2)
-    top.set(ylabel="training loss", title="One job, two frameworks")
+    top.set(ylabel="training loss", title="One GPT, written once, on two frameworks")
     top.legend(frameon=False)
     bottom.set(xlabel="step", ylabel="difference")
     for axes in (top, bottom):
@@ -57,13 +65,15 @@ def main():
     first, second = args.first, "paddle" if args.first == "torch" else "torch"
 
     with tempfile.TemporaryDirectory() as folder:
+        xbackend("torch", "translate", "model:example", Path(folder, "twin"))
         whole = train(first, 2, Path(folder, "whole"))
-        train(first, 2, Path(folder, "handover"), "--stop-at", str(STOP_AT))
+        train(first, 2, Path(folder, "handover"), "--stop-at", STOP_AT)
         handed_over = train(second, 3, Path(folder, "handover"))
     gaps = [abs(a - b) for a, b in zip(whole, handed_over, strict=True)]
     draw(args.png, whole, handed_over, gaps, first, second)
+    print(f"The loss fell from {whole[0]:.2f} to {whole[-1]:.2f}.")
     print(f"Largest difference in loss over {STEPS} steps: {max(gaps):.1e}. Drawn in {args.png}.")
-    return int(max(gaps) > TOLERANCE)
+    return int(not all(gap <= TOLERANCE for gap in gaps))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -55,11 +56,13 @@ def test_the_loss_is_the_same_on_both_frameworks_and_any_number_of_processes(tmp
     )
 
 
-@pytest.mark.parametrize("first", ["torch", "paddle"])
+@pytest.mark.parametrize("first", ["torch", pytest.param("paddle", marks=pytest.mark.slow)])
 def test_the_handover(tmp_path, first):
     done = run(ROOT / "examples" / "handover.py", "--first", first, cwd=tmp_path)
     assert done.code == 0, done.output
     assert "Resuming after step 40." in done.output
+    assert "Checked on" in done.output
+    assert float(re.search(r"fell from \S+ to (\S+)\.", done.output)[1]) < 3
     assert (tmp_path / "handover.png").read_bytes().startswith(b"\x89PNG")
     print(done.output.splitlines()[-1])
 

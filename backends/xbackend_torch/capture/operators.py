@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,13 +52,6 @@ def at_default(operator: Any, arguments: Mapping[str, Any]) -> set[str]:
         for each in private.schema(operator).arguments
         if each.has_default_value() and arguments.get(each.name, ...) == each.default_value
     }
-
-
-def is_whole_slice(operator: Any, arguments: Mapping[str, Any]) -> bool:
-    """Tell whether this is the `:` of an index such as `x[:, 0]`."""
-    bounds = [arguments.get(name) for name in ("start", "end", "step")]
-    is_plain = all(type(bound) is int for bound in bounds)
-    return operator is _aten.slice.Tensor and is_plain and bounds == [0, sys.maxsize, 1]
 
 
 def statistics(operator: Any, arguments: Mapping[str, Any]) -> list[str]:

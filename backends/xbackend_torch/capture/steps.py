@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator as python_operator
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ Problems = Callable[[str, Mapping[str, Any]], Sequence[str]]
 _aten = torch.ops.aten
 _IGNORED = ("aten._assert", "aten.sym_constrain", "aten._functional_assert", "profiler.")
 _READS_NUMBER = ("aten.item.default", "aten._local_scalar_dense.default")
+_SLICES = (_aten.slice.Tensor, _aten.slice_scatter.default)
+_WHOLE = {"start": 0, "step": 1}  # the `:` of an index such as x[:, 0]
 _MOST_DEPTH = 8  # of decompositions within decompositions
 
 
@@ -262,8 +265,10 @@ class Steps:
             for name, value in arguments.items()
         }
         tracked = any(handle.tracked for handle in _handles(given))
-        if operators.is_whole_slice(operator, given):
-            return Handle(given["self"].value, fake, tracked)
+        if operator in _SLICES and type(given["end"]) is int and given["end"] == sys.maxsize:
+            given["end"] = None
+            if all(type(given[key]) is int and given[key] == n for key, n in _WHOLE.items()):
+                return Handle(given.get("src", given["self"]).value, fake, tracked)
         if operator is _aten.detach.default and not tracked:
             return Handle(given["self"].value, fake)
         if "dtype" in given and given["dtype"] is None and not any(_handles(given)):
