@@ -97,13 +97,19 @@ def test_views_flags_and_every_dtype_in_a_torch_file(zipped, tmp_path):
         assert stored[name].tolist() == tensor.tolist(), name
 
 
-def test_whole_models_are_refused_by_name(original, tmp_path):
-    torch.save(original, tmp_path / "whole.pt")
-    with pytest.raises(ValueError, match=r"container\.Sequential.*whole pickled model"):
-        xbackend.read_weights(tmp_path / "whole.pt")
-    torch.save(original, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
-    with pytest.raises(ValueError, match="whole pickled model"):
-        xbackend.read_weights(tmp_path / "old.pt")
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("zipped", "protocol"), [(True, 2), (True, 4), (False, 2)])
+def test_a_whole_pickled_model_gives_its_state_dict(zipped, protocol, original, ported, tmp_path):
+    path, options = tmp_path / "whole.pt", {"_use_new_zipfile_serialization": zipped}
+    model = tnn.Sequential(original, tnn.BatchNorm1d(3), original[0])
+    model.register_buffer("cache", torch.ones(2), persistent=False)
+    for whole in (model, {"epoch": 1, "model": model}):
+        torch.save(whole, path, pickle_protocol=protocol, **options)
+        stored = xbackend.read_weights(path)
+        assert list(stored) == list(model.state_dict())
+        np.testing.assert_equal(dict(stored), arrays_of(model))
+    xbackend.load_weights(ported, path, key="model.0")
+    assert_ported(ported, original)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from xbackend._base.errors import XBackendError
-from xbackend._formats import unpickling
+from xbackend._formats import unpickler
 from xbackend._formats.contents import choose
 from xbackend._formats.detection import open_file
 
@@ -113,7 +113,7 @@ def test_nests_that_repeat_or_never_end_cost_little(tmp_path, monkeypatch):
     (tmp_path / "deep").write_bytes(deep_key)
     with pytest.raises(ValueError, match="no named tensors"):
         read(tmp_path / "deep")
-    monkeypatch.setattr(unpickling, "_MAX_INSTRUCTIONS", 1000)
+    monkeypatch.setattr(unpickler, "_MAX_INSTRUCTIONS", 1000)
     with pytest.raises(ValueError, match="more than 1,000 instructions"):
         read(tmp_path / "deep")
 

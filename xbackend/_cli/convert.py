@@ -21,12 +21,13 @@ from xbackend._base.errors import (
     UnavailableError,
     describe_error,
 )
-from xbackend._formats.atomic_files import write_atomically
-from xbackend._formats.detection import as_path
+from xbackend._formats import places
+from xbackend._formats.urls import locate
 from xbackend._weights.live import backend_of, model_backend
 from xbackend._weights.load import refuse_contradiction
 from xbackend._weights.map_builder import open_map
 from xbackend._weights.matches import match
+from xbackend._weights.report import LoadReport
 from xbackend._weights.save import encode, layout_for
 from xbackend._weights.sources import from_path
 from xbackend._weights.weight_map import LAYOUTS
@@ -61,9 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    origin, target = as_path(args.source), as_path(args.target)
+    origin, target = locate(args.source, "SRC"), locate(args.target, "DST")
     layout = layout_for(target)
-    if target.exists() and origin.exists() and target.samefile(origin):
+    if _is_same(origin, target):
         raise InvalidValueError(f"{target} is the source itself. Write to another file.")
     source = from_path(origin, args.key)
     refuse_contradiction(source, args.layout)
@@ -81,11 +82,19 @@ def run(args: argparse.Namespace) -> int:
             )
         arrays = plan.laid_out(found.values, layout)
     size = sum(array.nbytes for array in arrays.values())
-    write_atomically(target, _with_progress(encode(plan, arrays, layout), size, target.name))
-    if not found.report.ok:
+    places.write(target, _with_progress(encode(plan, arrays, layout), size, target.name))
+    for message in found.cautions:
+        print(message, file=sys.stderr)
+    if str(found.report) != str(LoadReport()):
         print(found.report, file=sys.stderr)
     print(f"Wrote {len(arrays)} tensors in {layout} layout to {target}.")
     return 0
+
+
+def _is_same(first: places.Place, second: places.Place) -> bool:
+    if isinstance(first, Path) and isinstance(second, Path):
+        return first.exists() and second.exists() and first.samefile(second)
+    return str(first) == str(second)
 
 
 def _with_progress(

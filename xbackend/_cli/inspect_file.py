@@ -7,8 +7,9 @@ import math
 from collections.abc import Iterator, Mapping
 
 from xbackend._formats.contents import choose, tensor_groups
-from xbackend._formats.detection import as_path, open_file
+from xbackend._formats.detection import open_file
 from xbackend._formats.lazy import LazyArray
+from xbackend._formats.urls import locate
 from xbackend._storage import is_checkpoint, summary
 from xbackend._trace.recorder import Trace, is_trace
 from xbackend._weights.sources import from_path
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _describe(file: str, key: str | None) -> Iterator[str]:
-    path = as_path(file)
+    path = locate(file, "FILE")
     if is_checkpoint(path):
         yield from (
             summary(path).splitlines() if key is None else _table(from_path(path, key).arrays)
@@ -37,7 +38,7 @@ def _describe(file: str, key: str | None) -> Iterator[str]:
         return
     contents = open_file(path)
     if is_trace(contents):
-        recorded = Trace.load(path)
+        recorded = Trace.load(file)
         yield f"format: trace of {len(recorded)} layer calls on {recorded.backend}"
         for layer, outputs in recorded.items():
             shapes = ", ".join(f"{array.dtype.name} {array.shape}" for array in outputs.values())
@@ -47,6 +48,8 @@ def _describe(file: str, key: str | None) -> Iterator[str]:
     yield f"layout: {contents.layout or 'not marked'}"
     for name, value in contents.metadata.items():
         yield f"metadata: {name} = {value[:_MAX_VALUE]}"
+    if contents.passed_over:
+        yield f"passed over: {contents.listed_as_passed_over()}"
     keys = [key] if key is not None else list(tensor_groups(contents.root)) or [""]
     for each in keys:
         yield ""
@@ -64,7 +67,8 @@ def _table(arrays: Mapping[str, LazyArray]) -> Iterator[str]:
     dtype_width = max((len(array.dtype.name) for array in arrays.values()), default=0)
     for name, array in arrays.items():
         array.verify()
-        yield f"  {name:{width}}  {array.dtype.name:{dtype_width}}  {array.shape}"
+        kind = f"not readable: {array.problem}" if array.problem else array.dtype.name
+        yield f"  {name:{width}}  {kind:{dtype_width}}  {array.shape}"
     count = sum(math.prod(array.shape) for array in arrays.values())
     size = sum(array.nbytes for array in arrays.values())
     yield f"{len(arrays)} tensors, {count:,} values, {size:,} bytes"

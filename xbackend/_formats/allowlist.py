@@ -13,9 +13,9 @@ from xbackend._base.dtypes import dtype_named, is_extended
 from xbackend._formats import dtypes
 from xbackend._formats.blobs import CHUNK_BYTES, Blob, HeldBytes, MalformedError
 from xbackend._formats.lazy import StoredArray, checked_sizes
-from xbackend._formats.unpickler import Allowed, Ignored, LongText, Unfinished, safe_key
+from xbackend._formats.unpickler import Allowed, Foreign, Ignored, LongText, Unfinished, safe_key
 
-_NUMERIC_CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
+NUMERIC_CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
 
 # What people save beside their weights. None of it is imported, built or returned.
 _BYSTANDERS = [
@@ -23,7 +23,6 @@ _BYSTANDERS = [
     "builtins.complex",
     "builtins.frozenset",
     "builtins.range",
-    "builtins.set",
     "builtins.slice",
     "builtins.xrange",
     "datetime.date",
@@ -110,7 +109,7 @@ def _new_dtype(code: object, *flags: object) -> Unfinished:
     def finish(state: Any) -> object:
         if isinstance(code, Allowed) and isinstance(code.meaning, str):
             return dtype_named(code.meaning)
-        if not isinstance(code, str) or not _NUMERIC_CODE.fullmatch(code):
+        if not isinstance(code, str) or not NUMERIC_CODE.fullmatch(code):
             return Ignored()
         return np.dtype(code).newbyteorder(">" if state[1] == ">" else "<")
 
@@ -118,7 +117,7 @@ def _new_dtype(code: object, *flags: object) -> Unfinished:
 
 
 def _array(data: object, dtype: object, shape: object, fortran: object) -> object:
-    if isinstance(dtype, Ignored):  # An array of strings or objects is no weight.
+    if isinstance(dtype, Ignored | Foreign):  # An array of strings or objects is no weight.
         return Ignored()
     if not isinstance(dtype, np.dtype):
         raise MalformedError("an array has no dtype")
@@ -145,6 +144,7 @@ PLAIN_DATA = table(
     *(Allowed(name, ignore) for name in _BYSTANDERS),
     # These appear as the factory of a defaultdict.
     *(Allowed(f"builtins.{name}") for name in ("dict", "float", "int", "list", "long", "str")),
+    Allowed("builtins.set", lambda items=None: [] if items is None else items),
     Allowed("builtins.bytes", lambda: b""),
     Allowed("builtins.bytearray", lambda data=b"", encoding=None: _as_blob(data)),
     Allowed("_codecs.encode", _as_blob),

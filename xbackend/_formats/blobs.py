@@ -24,7 +24,7 @@ class RefusedError(Exception):
     """The file is sound, but holds something that is not read. The message has the advice."""
 
 
-def damaged(path: Path, detail: object) -> InvalidValueError:
+def damaged(path: object, detail: object) -> InvalidValueError:
     return InvalidValueError(
         f"{path} is truncated or corrupt: {detail}. Download, copy or save it again."
     )
@@ -82,8 +82,8 @@ class HeldBytes(Blob):
 class OpenFile(Blob):
     """A whole file. It stays open while its arrays live, so renaming another over it is safe."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, shown_as: object = None) -> None:
+        self.path = shown_as or path
         try:
             if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
                 raise InvalidValueError(f"{path} is not a regular file.")
@@ -139,7 +139,7 @@ class Span(Blob):
 class Checksummed(Span):
     """A blob with the CRC-32 that a zip archive keeps for it."""
 
-    def __init__(self, data: Blob, crc: int, path: Path, name: str) -> None:
+    def __init__(self, data: Blob, crc: int, path: object, name: str) -> None:
         super().__init__(data, 0, data.size)
         self._crc = crc
         self._path = path

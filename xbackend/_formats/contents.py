@@ -11,8 +11,13 @@ from typing import Any
 from xbackend._base.arguments import did_you_mean
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._formats.lazy import LazyArray
+from xbackend._formats.unpickler import Foreign
 
 _USUAL_KEYS = re.compile(r"(.*\.)?(state_dict|model(_state(_dict)?)?|module|net|network|weights)")
+_SIDE_KEYS = re.compile(
+    r"(\w*hyper_parameters|hparams|callbacks|loops|meta|message_hub|args|config|cfg|\w*schedulers?"
+    r"|criterion|loss(_fn)?)(\..*)?"
+)
 _PADDLE_MOMENT = re.compile(r".*_(moment\d?|velocity|beta\d_pow_acc|mean_square)_\d+")
 _MAX_DEPTH = 8
 _MAX_PATH = 200
@@ -29,12 +34,22 @@ class Contents:
         root: The stored object, with a LazyArray for each tensor.
         layout: "torch" or "paddle" if the file itself shows which, else None.
         metadata: The strings in a safetensors header.
+        is_ordered: Whether its tensors are in the order in which their model had them.
+        passed_over: The classes and functions, or the entries, that were not read.
+        output_axes: For a pickled model, the axis of outputs of each linear layer's matrix.
     """
 
     format: str
     root: object
     layout: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
+    is_ordered: bool = True
+    passed_over: list[str] = field(default_factory=list)
+    output_axes: dict[LazyArray, int] = field(default_factory=dict)
+
+    def listed_as_passed_over(self) -> str:
+        names = [repr(name[:_MAX_PATH]) for name in self.passed_over]
+        return ", ".join(names[:_MAX_LISTED]) + (" and more" if names[_MAX_LISTED:] else "")
 
 
 def _is_lazy(value: object) -> bool:
@@ -100,11 +115,16 @@ def containers(root: object) -> Iterator[tuple[str, object]]:
         if depth == _MAX_DEPTH or _is_optimizer(node):
             continue
         for name, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            if isinstance(name, str | int) and isinstance(child, Mapping | list | tuple) and child:
+            if isinstance(name, str | int) and _is_container(child):
                 visits[id(child)] += 1
                 child_path = f"{path}.{name}" if path else str(name)
                 if visits[id(child)] <= _MAX_VISITS and len(child_path) <= _MAX_PATH:
                     queue.append((child_path, child, depth + 1))
+
+
+def _is_container(value: object) -> bool:
+    # A placeholder may be filled while the walk is under way.
+    return isinstance(value, Mapping | list | tuple) and (len(value) > 0 or type(value) is Foreign)
 
 
 def _tensors(group: Mapping[Any, Any], is_tensor: Callable[[Any], bool]) -> dict[str, Any]:
@@ -141,7 +161,7 @@ def _likely(groups: Mapping[str, Mapping[Any, Any]], is_tensor: Callable[[Any], 
     if any(_USUAL_KEYS.fullmatch(path) and only_tensors(path) for path in paths):
         # What lies loose beside "model" or "state_dict" is a loss or class weights, not a model.
         dotted = any("." in name for name in _tensors(groups.get("", {}), is_tensor))
-        return [path for path in paths if path or dotted]
+        return [p for p in paths if (p or dotted) and not _SIDE_KEYS.fullmatch(p)] or paths
     return paths
 
 

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
-from xbackend._base.errors import InvalidTypeError, InvalidValueError, NotFoundError
-from xbackend._formats import pdparams, safetensors_files, torch_files
+from xbackend._base.errors import InvalidValueError, NotFoundError
+from xbackend._formats import (
+    archives,
+    distributed_folders,
+    npz_files,
+    pdparams,
+    pickled_models,
+    safetensors_files,
+    torch_files,
+)
 from xbackend._formats.blobs import MalformedError, OpenFile, RefusedError, damaged
-from xbackend._formats.contents import Contents, choose
+from xbackend._formats.contents import Contents, choose, tensor_groups
 from xbackend._formats.lazy import LazyArray
+from xbackend._formats.places import Place, files_in, is_file, is_folder, open_place
+from xbackend._formats.urls import local_path
 
 _HEAD_BYTES = 512
 _BOM = b"\xef\xbb\xbf"
@@ -23,8 +32,9 @@ _USUAL_FILES = [
     "pytorch_model.bin",
     "model_state.pdparams.index.json",
     "model_state.pdparams",
+    distributed_folders.METADATA,
 ]
-_SUFFIXES = (".safetensors", ".pdparams", ".pt", ".pth", ".bin", ".ckpt")
+_SUFFIXES = (".safetensors", ".pdparams", ".pt", ".pth", ".bin", ".ckpt", ".npz")
 _IMPOSTORS = {
     rb"\Z": "it is empty. Download, copy or save it again.",
     rb"version https://git-lfs": (
@@ -46,32 +56,47 @@ _IMPOSTORS = {
 }
 
 
-def as_path(path: object, name: str = "path") -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidTypeError(f"{name} must be a str or a Path, not {type(path).__name__}.")
-    return Path(os.fsdecode(path)).expanduser()
+as_path = local_path
 
 
-def open_file(path: Path, *, follow_index: bool = True) -> Contents:
+def open_file(place: Place, *, follow_index: bool = True) -> Contents:
     """Read the description of a weight file, an index of shards, or a folder that has either."""
-    if path.is_dir():
-        path = _file_in(path)
-    file = OpenFile(path)
+    if is_folder(place):
+        place = _file_in(place)
+    file = open_place(place)
     try:
-        return _read(file, follow_index)
+        contents = _read(file, place, follow_index)
+        if contents.passed_over:
+            _look_into_objects(contents)
     except MalformedError as error:
-        raise damaged(path, error) from error
+        raise damaged(place, error) from error
     except RefusedError as error:
-        raise InvalidValueError(f"Cannot read {path}: {error}") from None
+        raise InvalidValueError(f"Cannot read {place}: {error}") from None
+    return contents
 
 
-def _read(file: OpenFile, follow_index: bool) -> Contents:
+def _look_into_objects(contents: Contents) -> None:
+    listed = contents.listed_as_passed_over()
+    pickled_models.open_up(contents)
+    if not tensor_groups(contents.root):
+        raise RefusedError(
+            f"it has no named tensors. It refers to {listed}, which cannot be read without running "
+            "code. If the weights are in there and you trust the file, load it with the library "
+            "that wrote it, and save model.state_dict() alone."
+        )
+
+
+def _read(file: OpenFile, place: Place, follow_index: bool) -> Contents:
     head = file.read(0, min(file.size, _HEAD_BYTES))
     # The length of a safetensors header can begin with any bytes, so this test comes first.
     if head[4:9] == b"\0\0\0\0{":
         return safetensors_files.read(file)
-    if head.startswith(b"PK\x03\x04"):
-        return torch_files.read_zip(file)
+    if head.startswith(archives.MAGIC):
+        archive = archives.Archive(file, place)
+        is_numpy = any(name.endswith(".npy") for name in archive.names)
+        return npz_files.read(archive) if is_numpy else torch_files.read_zip(archive)
+    if place.name == distributed_folders.METADATA:
+        return distributed_folders.read(file, lambda name: open_place(_beside(place, name)))
     if re.match(rb"\x80[\x02-\x05]", head):
         is_torch = torch_files.LEGACY_MAGIC in head[:24]
         return torch_files.read_legacy(file) if is_torch else pdparams.read(file)
@@ -81,15 +106,25 @@ def _read(file: OpenFile, follow_index: bool) -> Contents:
         if re.match(pattern, head):
             raise RefusedError(reason)
     if follow_index and re.match(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{", head):
-        return _read_index(file)
-    if re.match(rb"c[\w.]+\n[\w.]+\n", head):  # An old text pickle: let it be refused by name.
-        return pdparams.read(file)
+        return _read_index(file, place)
+    if text := re.match(rb"c([\w.]+)\n([\w.]+)\n", head):
+        raise RefusedError(
+            f"it is a pickle in the old text form, which no weight file has. It refers to "
+            f"{b'.'.join(text.groups()).decode()!r}."
+        )
     raise RefusedError(
-        f"it is not a safetensors, torch or Paddle weight file. It starts with {head[:40]!r}."
+        f"it is not a safetensors, torch, Paddle or .npz weight file. It starts with {head[:40]!r}."
     )
 
 
-def _read_index(file: OpenFile) -> Contents:
+def _beside(place: Place, name: str) -> Place:
+    # The name is checked and not the real path: Hugging Face's cache is made of links.
+    if re.search(r"^/|[\\:\0]", name) or ".." in PurePosixPath(name).parts:
+        raise RefusedError(f"it names the shard {name!r}, which is outside its folder.")
+    return place.parent / name
+
+
+def _read_index(file: OpenFile, place: Place) -> Contents:
     if file.size > safetensors_files.MAX_JSON_BYTES:
         raise RefusedError("it is JSON, and too large to be an index of shards.")
     text = file.read(0, file.size)
@@ -100,12 +135,8 @@ def _read_index(file: OpenFile) -> Contents:
             f"{text.removeprefix(_BOM)[:80]!r}."
         )
     shards = sorted(set(places.values()))
-    for shard in shards:
-        # The name is checked and not the real path: Hugging Face's cache is made of links.
-        if re.search(r"^/|[\\:\0]", shard) or ".." in PurePosixPath(shard).parts:
-            raise RefusedError(f"it names the shard {shard!r}, which is outside its folder.")
-    paths = [file.path.parent / shard for shard in shards]
-    absent = [shard for shard, path in zip(shards, paths, strict=True) if not os.path.isfile(path)]
+    paths = [_beside(place, shard) for shard in shards]
+    absent = [shard for shard, path in zip(shards, paths, strict=True) if not is_file(path)]
     if absent:
         raise NotFoundError(
             f"{file.path} lists shards that are not beside it: {', '.join(absent)}. Download them."
@@ -118,7 +149,7 @@ def _read_index(file: OpenFile) -> Contents:
     return merged
 
 
-def open_shards(paths: Sequence[Path]) -> Contents:
+def open_shards(paths: Sequence[Place]) -> Contents:
     """Open several files as one set of weights."""
     shards = [open_file(path, follow_index=False) for path in paths]
     arrays: dict[str, LazyArray] = {}
@@ -132,14 +163,28 @@ def open_shards(paths: Sequence[Path]) -> Contents:
         return Contents("no shards", arrays)
     first = shards[0]
     layout = first.layout if all(shard.layout == first.layout for shard in shards) else None
-    return Contents(f"{first.format}, {len(shards)} shards", arrays, layout, first.metadata)
+    return Contents(
+        f"{first.format}, {len(shards)} shards",
+        arrays,
+        layout,
+        first.metadata,
+        is_ordered=all(shard.is_ordered for shard in shards),
+        passed_over=list(dict.fromkeys(name for shard in shards for name in shard.passed_over)),
+    )
 
 
-def _file_in(folder: Path) -> Path:
+def _file_in(folder: Place) -> Place:
+    files = files_in(folder)
     for name in _USUAL_FILES:
-        if (folder / name).is_file():
+        if name in files:
             return folder / name
-    files = sorted(path.name for path in folder.glob("[!.]*") if path.is_file())
+    if any(name.endswith(".distcp") for name in files):
+        raise NotFoundError(
+            f"{folder} has the shards of a torch.distributed checkpoint, but not the hidden file "
+            f"{distributed_folders.METADATA} that describes them. Copy that too. If there is none, "
+            "the save did not finish."
+        )
+    files = [name for name in files if not name.startswith(".")]
     found = [name for name in files if name.endswith(".index.json")]
     found = found or [name for name in files if name.endswith(_SUFFIXES)]
     if len(found) == 1:

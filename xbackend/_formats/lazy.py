@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from xbackend._base.errors import InvalidValueError
 from xbackend._formats.blobs import Blob, MalformedError
 from xbackend._formats.copies import MAX_THREADS, Array, bytes_of, copy_into, in_threads
 
@@ -128,6 +129,24 @@ class HeldArray(LazyArray):
         for start, stop in row_ranges(self):
             block = whole[start:stop]
             yield (block if block.flags.c_contiguous else HeldArray.of(block).read()).reshape(-1)
+
+
+class UnreadableArray(LazyArray):
+    """A tensor that has a name and a shape, but whose values numpy cannot hold."""
+
+    def __init__(self, shape: Shape, kind: str) -> None:
+        self.shape = shape
+        self.dtype = np.dtype("V0")
+        self.problem = f"it is {kind}"
+
+    def read(self) -> Array:
+        raise InvalidValueError(f"A tensor cannot be read: {self.problem}.")
+
+    def read_into(self, out: Array) -> None:
+        self.read()
+
+    def _derive(self, change: Callable[[Array], Array], shape: Shape) -> LazyArray:
+        return self
 
 
 class JoinedArray(LazyArray):

@@ -17,7 +17,7 @@ from xbackend._formats.blobs import MalformedError, OpenFile
 from xbackend._formats.contents import Contents, containers
 from xbackend._formats.copies import bytes_of
 from xbackend._formats.lazy import JoinedArray, LazyArray, StoredArray, checked_sizes
-from xbackend._formats.unpickler import Allowed, PickleReader, refusal
+from xbackend._formats.unpickler import Allowed, Foreign, PickleReader
 
 _NAMES = "StructuredToParameterName@@"
 _SPLITS = "UnpackBigParamInfor@@"
@@ -27,15 +27,13 @@ _DTYPE_MARK = "@xbackend.1."
 
 
 def _tuple(items: object = ()) -> object:
-    if not isinstance(items, tuple):
-        raise TypeError("not a tuple")
-    return items
+    return items if isinstance(items, tuple) else Foreign("builtins.tuple")
 
 
 def _dense_tensor(*arguments: Any) -> object:
     """Paddle writes a static graph's tensor as `eval("data", {"data": array})`."""
     if len(arguments) != 2 or arguments[0] != "data" or not isinstance(arguments[1], dict):
-        raise refusal("builtins.eval")
+        return Foreign("builtins.eval")
     return "", arguments[1]["data"]
 
 
@@ -48,7 +46,8 @@ _ALLOWED = PLAIN_DATA | table(
 
 
 def read(file: OpenFile) -> Contents:
-    root = PickleReader(file, _ALLOWED).load()
+    reader = PickleReader(file, _ALLOWED)
+    root, passed_over = reader.load(), list(reader.passed_over)
     groups = [node for _, node in containers(root) if isinstance(node, dict)]
     from_paddle = False
     for group in groups:
@@ -60,11 +59,11 @@ def read(file: OpenFile) -> Contents:
                     group[key] = array
                     from_paddle = True
     if not from_paddle:
-        return Contents("pickle of numpy arrays", root)
+        return Contents("pickle of numpy arrays", root, passed_over=passed_over)
     for group in groups:
         names = group.pop(_NAMES, None)
         _restore_dtypes(group, names if isinstance(names, dict) else {})
-    return Contents("Paddle", root, "paddle")
+    return Contents("Paddle", root, "paddle", passed_over=passed_over)
 
 
 def _join_splits(root: dict[Any, Any]) -> None:

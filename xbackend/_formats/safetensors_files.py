@@ -17,7 +17,7 @@ from xbackend._formats import dtypes
 from xbackend._formats.blobs import MalformedError, OpenFile, RefusedError, Span
 from xbackend._formats.contents import Contents
 from xbackend._formats.copies import bytes_of
-from xbackend._formats.lazy import LazyArray, StoredArray
+from xbackend._formats.lazy import LazyArray, StoredArray, UnreadableArray, checked_sizes
 
 VERSION_KEY = "xbackend.weights"
 VERSION = 1
@@ -50,17 +50,20 @@ def read(file: OpenFile) -> Contents:
     if end != data.size:
         raise MalformedError(f"{data.size - end} bytes follow its last tensor")
     is_torch = VERSION_KEY in metadata or metadata.get("format") == "pt"
-    return Contents("safetensors", arrays, "torch" if is_torch else None, metadata)
+    layout = "torch" if is_torch else None
+    # The safetensors package sorts the names, and we do not.
+    return Contents("safetensors", arrays, layout, metadata, is_ordered=VERSION_KEY in metadata)
 
 
-def _array(name: str, entry: Any, data: Span) -> StoredArray:
+def _array(name: str, entry: Any, data: Span) -> LazyArray:
     match entry:
         case {"dtype": str(code), "shape": shape, "data_offsets": [int(first), int(last)]}:
-            if code not in dtypes.NAME_BY_SAFETENSORS_CODE:
-                raise RefusedError(f"{name!r} has the dtype {code!r}, which numpy cannot hold.")
             if last > data.size:
                 raise MalformedError(f"{name!r} ends at byte {last} of {data.size} bytes of data")
             blob = Span(data, first, last - first)
+            if code not in dtypes.NAME_BY_SAFETENSORS_CODE:
+                kind = f"of the dtype {code[:40]!r}, which numpy cannot hold"
+                return UnreadableArray(checked_sizes(shape), kind)
             return StoredArray.filling(
                 blob, dtype_named(dtypes.NAME_BY_SAFETENSORS_CODE[code]), shape
             )

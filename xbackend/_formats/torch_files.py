@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import struct
-import zipfile
-import zlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from xbackend._base.dtypes import dtype_named
 from xbackend._formats import dtypes
 from xbackend._formats.allowlist import PLAIN_DATA, ignore, table
-from xbackend._formats.blobs import (
-    Blob,
-    Checksummed,
-    MalformedError,
-    OpenFile,
-    RefusedError,
-    Span,
-    damaged,
-)
+from xbackend._formats.archives import Archive
+from xbackend._formats.blobs import Blob, MalformedError, OpenFile, RefusedError, Span
 from xbackend._formats.contents import Contents
-from xbackend._formats.lazy import HeldArray, LazyArray, StoredArray
-from xbackend._formats.unpickler import Allowed, PickleReader, call
+from xbackend._formats.lazy import HeldArray, LazyArray, StoredArray, UnreadableArray, checked_sizes
+from xbackend._formats.unpickler import Allowed, Foreign, PickleReader, call
 
 LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -43,9 +34,16 @@ _STORAGE_DTYPES = {
     "Long": "int64",
     "Short": "int16",
 }
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_MAX_DEFLATE_RATIO = 1032
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError, OSError)
+# The storages of quantized tensors, by the dtype of their bits.
+_STORAGE_DTYPES |= {"QInt8": "int8", "QInt32": "int32"}
+_STORAGE_DTYPES |= dict.fromkeys(["QUInt8", "QUInt4x2", "QUInt2x4"], "uint8")
+_UNREADABLE = {
+    "qtensor": "quantized",
+    "sparse_tensor": "sparse",
+    "nested_tensor": "nested",
+    "meta_tensor_no_storage": "on the meta device, with no values",
+    "wrapper_subclass": "of a subclass of Tensor, such as one rank's part of a DTensor",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +64,9 @@ def _tensor_v3(
 ) -> LazyArray:
     if not isinstance(storage, _Storage):
         raise MalformedError("a tensor has no storage")
-    element = storage.dtype if dtype is None else _dtype_of(dtype)
+    if isinstance(dtype, Foreign):
+        return UnreadableArray(checked_sizes(shape), f"{dtype.name!r}, which numpy cannot hold")
+    element = storage.dtype if dtype is None else dtype_of(dtype)
     stored = StoredArray.within(storage.blob, element, shape, strides, offset)
     if not isinstance(flags, dict) or not any(flags.values()):
         return stored
@@ -88,13 +88,17 @@ def _tensor_with_attributes(rebuild: object, kind: object, arguments: object, st
     return call(rebuild, arguments)
 
 
-def _dtype_of(name: object) -> np.dtype[Any]:
+def _unreadable(kind: str, *arguments: object) -> LazyArray:
+    return UnreadableArray((), kind)
+
+
+def dtype_of(name: object) -> np.dtype[Any]:
     if not isinstance(name, Allowed) or not isinstance(name.meaning, str):
         raise MalformedError("a tensor has no dtype")
     return dtype_named(name.meaning)
 
 
-_ALLOWED = PLAIN_DATA | table(
+ALLOWED = PLAIN_DATA | table(
     *(Allowed(f"torch.{name}", meaning=name) for name in dtypes.NAMES),
     *(
         Allowed(f"{module}.{kind}Storage", meaning=name)
@@ -109,24 +113,30 @@ _ALLOWED = PLAIN_DATA | table(
     Allowed("torch._utils._rebuild_parameter_with_state", lambda data, *rest: data),
     Allowed("torch._utils._rebuild_device_tensor_from_cpu_tensor", lambda data, *rest: data),
     Allowed("torch._tensor._rebuild_from_type_v2", _tensor_with_attributes),
+    *(
+        Allowed(f"torch._utils._rebuild_{name}", functools.partial(_unreadable, kind))
+        for name, kind in _UNREADABLE.items()
+    ),
     Allowed("torch.Tensor"),
     Allowed("torch.nn.parameter.Parameter"),
-    Allowed("torch.Size", ignore),
+    Allowed("torch.Size", lambda sizes=(): sizes),
     Allowed("torch.device", ignore),
     Allowed("torch.torch_version.TorchVersion", ignore),
 )
 
 
-def _storage_loader(find: Callable[[str, int, int], Blob]) -> Callable[[Any], _Storage]:
+def _storage_loader(find: Callable[[str, int, int], Blob]) -> Callable[[Any], object]:
     """Return the resolver of references to storages. `find` takes a key, a count and a width."""
 
-    def load(reference: Any) -> _Storage:
+    def load(reference: Any) -> object:
+        if isinstance(reference, tuple) and reference[0] == "module":
+            return reference[1]  # A legacy file gives each class of layer along with its source.
         if not isinstance(reference, tuple) or len(reference) < 5 or reference[0] != "storage":
             raise MalformedError("its pickle refers to something other than a storage")
         _, kind, key, _, count, *view = reference
         if not isinstance(key, str) or type(count) is not int or not 0 <= count < 1 << 56:
             raise MalformedError("a storage has an impossible key or size")
-        dtype = _dtype_of(kind)
+        dtype = dtype_of(kind)
         blob = find(key, count, dtype.itemsize)
         if blob.size != count * dtype.itemsize:
             raise MalformedError(
@@ -142,58 +152,8 @@ def _storage_loader(find: Callable[[str, int, int], Blob]) -> Callable[[Any], _S
     return load
 
 
-class _Deflated(Blob):
-    """A compressed record. torch writes none, but reads an archive that was zipped again."""
-
-    is_sequential = True
-
-    def __init__(self, file: OpenFile, archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> None:
-        if record.file_size > _MAX_DEFLATE_RATIO * min(record.compress_size, file.size):
-            raise MalformedError(f"its record {record.filename!r} claims {record.file_size} bytes")
-        self._file = file
-        self._archive = archive
-        self._record = record
-        self._stream: IO[bytes] | None = None
-        self.size = record.file_size
-
-    def read_into(self, out: memoryview, offset: int) -> None:
-        with self._file.lock:
-            try:
-                stream = self._stream or self._archive.open(self._record)
-                stream.seek(offset)
-                data = stream.read(len(out))
-            except _ZIP_ERRORS as error:
-                raise damaged(self._file.path, error) from error
-            self._stream = stream if offset + len(out) < self.size else None
-        if len(data) != len(out):
-            raise damaged(self._file.path, f"its record {self._record.filename!r} ends early")
-        out[:] = data
-
-
-def _open_record(file: OpenFile, archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> Blob:
-    data: Blob
-    if record.flag_bits & 1:
-        raise MalformedError(f"its record {record.filename!r} is marked as encrypted")
-    if record.compress_type == zipfile.ZIP_DEFLATED:
-        data = _Deflated(file, archive, record)
-    elif record.compress_type == zipfile.ZIP_STORED:
-        header = file.read(record.header_offset, _LOCAL_HEADER.size)
-        magic, name_size, extra_size = _LOCAL_HEADER.unpack(header)
-        if magic != b"PK\x03\x04":
-            raise MalformedError(f"its record {record.filename!r} is not where it should be")
-        start = record.header_offset + len(header) + name_size + extra_size
-        data = Span(file, start, record.file_size)
-    else:
-        raise MalformedError(f"its record {record.filename!r} has an unknown compression")
-    return Checksummed(data, record.CRC, file.path, record.filename)
-
-
-def read_zip(file: OpenFile) -> Contents:
-    try:
-        archive = zipfile.ZipFile(file.stream)
-    except _ZIP_ERRORS as error:
-        raise MalformedError("it starts as a zip archive, but has no sound directory") from error
-    records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
+def read_zip(archive: Archive) -> Contents:
+    records = {name.partition("/")[2]: name for name in archive.names}
     if "constants.pkl" in records:
         raise RefusedError(
             "it is a TorchScript archive, which holds a whole model with its code. If you trust "
@@ -201,7 +161,7 @@ def read_zip(file: OpenFile) -> Contents:
         )
     if "data.pkl" not in records:
         raise RefusedError(
-            "it is a zip archive, but not one from torch.save: it has no data.pkl. "
+            "it is a zip archive, but not one from torch.save or numpy.savez. "
             "If the weights are inside it, unpack it first."
         )
     opened: dict[str, Blob] = {}
@@ -210,16 +170,15 @@ def read_zip(file: OpenFile) -> Contents:
         if name not in records:
             raise MalformedError(f"its record {name!r} is missing")
         if name not in opened:
-            opened[name] = _open_record(file, archive, records[name])
+            opened[name] = archive.open(records[name])
         return opened[name]
 
     if "byteorder" in records and record("byteorder").read(0, 3) == b"big":
         raise _big_endian()
     record("data.pkl").verify()
     loader = _storage_loader(lambda key, count, width: record(f"data/{key}"))
-    return Contents(
-        "torch (zip)", PickleReader(record("data.pkl"), _ALLOWED, loader).load(), "torch"
-    )
+    reader = PickleReader(record("data.pkl"), ALLOWED, loader)
+    return Contents("torch (zip)", reader.load(), "torch", passed_over=list(reader.passed_over))
 
 
 class _LaterBytes(Blob):
@@ -238,7 +197,7 @@ class _LaterBytes(Blob):
 def read_legacy(file: OpenFile) -> Contents:
     storages: dict[str, _LaterBytes] = {}
     loader = _storage_loader(lambda key, *size: storages.setdefault(key, _LaterBytes(*size)))
-    reader = PickleReader(file, _ALLOWED, loader)
+    reader = PickleReader(file, ALLOWED, loader)
     _magic, _version, system, root, keys = (reader.load() for _ in range(5))
     if isinstance(system, dict) and system.get("little_endian") is False:
         raise _big_endian()
@@ -252,7 +211,7 @@ def read_legacy(file: OpenFile) -> Contents:
             raise MalformedError(f"storage {key!r} is not of the size that its tensors expect")
         storage.data = Span(file, position + 8, storage.size)
         position += 8 + storage.size
-    return Contents("torch (legacy)", root, "torch")
+    return Contents("torch (legacy)", root, "torch", passed_over=list(reader.passed_over))
 
 
 def _big_endian() -> RefusedError:

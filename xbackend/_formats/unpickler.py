@@ -2,6 +2,7 @@
 
 The standard unpickler is no use here even with `find_class` overridden: it holds every array in
 memory at once, trusts the sizes that it reads, and lets a file set attributes on what it is given.
+A name that is not on the reader's list is never imported: it becomes a `Foreign`.
 """
 
 from __future__ import annotations
@@ -12,12 +13,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from xbackend._base.errors import XBackendError
 from xbackend._formats.blobs import Blob, MalformedError, RefusedError, Span
 
 _LAZY_FROM = 1 << 12
 _BUFFER_BYTES = 1 << 14
 _MAX_LINE = 512
 _MAX_INT_BYTES = 256
+_MAX_NOTED = 1000
 # A tensor takes about 35 instructions. The limit bounds the time and memory that a file can cost.
 _MAX_INSTRUCTIONS = 5_000_000
 
@@ -33,6 +36,31 @@ class Allowed:
 
 class Ignored:
     """Stands for a harmless object that is no tensor: a set, a path, a date."""
+
+
+class Foreign(dict[Any, Any]):
+    """Stands for an unknown class or function, or for what calling one would have made.
+
+    It only keeps what the pickle hands to it. Its entries are those of a subclass of dict.
+    """
+
+    __slots__ = ("name", "state")
+    # It may be a key, and comparing deep ones would overflow the stack.
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+    __ne__ = object.__ne__
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.state: Any = None
+
+    @property
+    def attributes(self) -> dict[Any, Any]:
+        state = self.state[0] if isinstance(self.state, tuple) and self.state else self.state
+        return state if isinstance(state, dict) else {}
+
+    def __repr__(self) -> str:
+        return f"<{self.name!r}, not read>"
 
 
 class Unfinished:
@@ -73,11 +101,16 @@ _PYTHON2_STRINGS = {pickle.SHORT_BINSTRING: 1, pickle.BINSTRING: 4}
 _LONGS = {pickle.LONG1: 1, pickle.LONG4: 4}
 _PUTS = {pickle.BINPUT: 1, pickle.LONG_BINPUT: 4}
 _GETS = {pickle.BINGET: 1, pickle.LONG_BINGET: 4}
+_EXTENSIONS = {pickle.EXT1: 1, pickle.EXT2: 2, pickle.EXT4: 4}
 _TUPLES = {pickle.TUPLE1: 1, pickle.TUPLE2: 2, pickle.TUPLE3: 3}
 
 
 class PickleReader:
-    """Reads the pickles in `blob`, one for each call of `load`."""
+    """Reads the pickles in `blob`, one for each call of `load`.
+
+    Attributes:
+        passed_over: The unknown names that they have used, in order, as the keys of a dict.
+    """
 
     def __init__(
         self,
@@ -86,6 +119,7 @@ class PickleReader:
         load_persistent: Callable[[Any], object] | None = None,
     ) -> None:
         self.position = 0
+        self.passed_over: dict[str, None] = {}
         self._blob = blob
         self._allowed = allowed
         self._load_persistent = load_persistent
@@ -104,7 +138,9 @@ class PickleReader:
                     return self._stack.pop()
                 if not (self._push_value(code) or self._fill_container(code)):
                     self._act(code)
-        except (LookupError, TypeError, UnicodeError, AttributeError) as error:
+        except XBackendError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise MalformedError(f"its pickle makes no sense at byte {self.position}") from error
         raise RefusedError(
             f"its pickle has more than {_MAX_INSTRUCTIONS:,} instructions, which no set of "
@@ -144,7 +180,8 @@ class PickleReader:
     def _fill_container(self, code: bytes) -> bool:
         if code in (pickle.APPEND, pickle.APPENDS, pickle.ADDITEMS):
             items = [self._stack.pop()] if code == pickle.APPEND else self._since_mark()
-            list.extend(self._stack[-1], items)
+            if not isinstance(self._stack[-1], Foreign):
+                list.extend(self._stack[-1], items)
         elif code == pickle.SETITEM:
             value, key = self._stack.pop(), self._stack.pop()
             dict.__setitem__(self._stack[-1], safe_key(key), value)
@@ -164,19 +201,29 @@ class PickleReader:
             self._memo[len(self._memo)] = stack[-1]
         elif code == pickle.MARK:
             self._marks.append(len(stack))
-        elif code in (pickle.GLOBAL, pickle.INST):
+        elif code == pickle.GLOBAL:
             stack.append(self._look_up(self._line(), self._line()))
+        elif code in _EXTENSIONS:
+            stack.append(self._look_up("copyreg", f"extension {self._unsigned(_EXTENSIONS[code])}"))
         elif code == pickle.STACK_GLOBAL:
             name = stack.pop()
             stack.append(self._look_up(stack.pop(), name))
-        elif code in (pickle.REDUCE, pickle.NEWOBJ):
+        elif code in (pickle.REDUCE, pickle.NEWOBJ, pickle.NEWOBJ_EX):
+            if code == pickle.NEWOBJ_EX:
+                stack.pop()
             arguments = stack.pop()
-            stack.append(call(stack.pop(), arguments))
+            stack.append(self._call(stack.pop(), arguments))
+        elif code in (pickle.INST, pickle.OBJ):  # Python 2's old classes.
+            kind = [self._look_up(self._line(), self._line())] if code == pickle.INST else []
+            function, *given = *kind, *self._since_mark()
+            stack.append(self._call(function, tuple(given)))
         elif code == pickle.BUILD:
             state = stack.pop()
             if isinstance(stack[-1], Unfinished):  # Any other state is attributes that we drop.
                 stack[-1].result = stack[-1].finish(state)
                 stack[-1] = stack[-1].result
+            elif isinstance(stack[-1], Foreign):
+                stack[-1].state = state
         elif code == pickle.BINPERSID and self._load_persistent is not None:
             stack.append(self._load_persistent(stack.pop()))
         elif code == pickle.POP:
@@ -190,13 +237,22 @@ class PickleReader:
                 f"its pickle has the unknown instruction {code!r} at byte {self.position - 1}"
             )
 
-    def _look_up(self, module: object, name: object) -> Allowed:
+    def _look_up(self, module: object, name: object) -> Allowed | Foreign:
         if not isinstance(module, str) or not isinstance(name, str):
             raise TypeError("a name is not text")
         dotted = f"{'builtins' if module == '__builtin__' else module}.{name}"
         if dotted in self._allowed:
             return self._allowed[dotted]
-        raise refusal(f"{module}.{name}")
+        return self._noted(Foreign(dotted[:_MAX_LINE]))
+
+    def _call(self, function: object, arguments: object) -> object:
+        result = call(function, arguments)
+        return self._noted(result) if isinstance(result, Foreign) else result
+
+    def _noted(self, unknown: Foreign) -> Foreign:
+        if len(self.passed_over) < _MAX_NOTED:
+            self.passed_over[unknown.name] = None
+        return unknown
 
     def _since_mark(self) -> list[Any]:
         start = self._marks.pop()
@@ -233,26 +289,16 @@ class PickleReader:
 
 
 def call(function: object, arguments: object) -> object:
-    """Run our stand-in for an allowed name."""
-    if not isinstance(function, Allowed) or not isinstance(arguments, tuple):
+    """Run our stand-in for an allowed name. For any other, return a placeholder."""
+    if isinstance(function, Ignored):
+        return Ignored()
+    if not isinstance(function, Allowed | Foreign) or not isinstance(arguments, tuple):
         raise TypeError("not a call")
-    if function.call is None:
-        raise refusal(function.name)
+    if isinstance(function, Foreign) or function.call is None:
+        return Foreign(function.name)
     return function.call(*arguments)
 
 
 def safe_key(key: object) -> object:
     """Return `key`, or a stand-in if it is a container: hashing a deep one overflows the stack."""
-    return Ignored() if isinstance(key, tuple | list | dict) else key
-
-
-def refusal(name: str) -> RefusedError:
-    if name.startswith(("torch.nn.", "paddle.nn.", "__main__.", "torchvision.models.", "timm.")):
-        hint = "It seems to hold a whole pickled model or another object of your own. "
-    else:
-        hint = "It may hold a whole pickled model, or a configuration object. "
-    return RefusedError(
-        f"its pickle refers to {name!r}, which is not on the list of tensors and plain data that "
-        f"can be read without running code. {hint}If you trust the file, load it with its own "
-        "framework, and save model.state_dict() alone or pass that to load_weights."
-    )
+    return Ignored() if type(key) in (tuple, list, dict) else key

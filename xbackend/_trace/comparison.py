@@ -12,9 +12,13 @@ import numpy as np
 from xbackend._base.arguments import real_number
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._formats.copies import Array
+from xbackend._trace.partners import coverage, doubt, partners_of
 from xbackend._trace.recorder import ROOT, Trace
+from xbackend._trace.tables import aligned
+from xbackend._weights.key_names import Rename
 
 _MAX_LISTED = 8
+_PAIR_THEM = "Pair the layers with rename=, such as rename=xbackend.match_layers(a, b)."
 
 
 class _Row(NamedTuple):
@@ -32,16 +36,18 @@ class Comparison:
         first_mismatch: The first layer whose outputs differ, or None.
         errors: The largest absolute difference at each layer that both traces have, in order.
             It is infinite where the shapes differ, and NaN where either output has one.
+        skipped_most: Whether most of either model's layers had no partner, and were not compared.
     """
 
     first_mismatch: str | None
     errors: Mapping[str, float] = field(repr=False)
     _table: str = field(repr=False)
+    skipped_most: bool = False
 
     @property
     def ok(self) -> bool:
-        """Whether every layer that both traces have agrees."""
-        return self.first_mismatch is None
+        """Whether most layers were compared, and all of those agree."""
+        return self.first_mismatch is None and not self.skipped_most
 
     def __bool__(self) -> bool:
         return self.ok
@@ -57,12 +63,14 @@ def compare(
     rtol: float = 1e-4,
     atol: float = 1e-5,
     quiet: bool = False,
+    rename: Rename | None = None,
 ) -> Comparison:
     """Compare two traces layer by layer, by name, and print a table. Local.
 
     Values agree if `abs(a - b) <= atol + rtol * size`, where `size` is `abs(b)` or, if that is
     larger, its median over the values of that output that differ. Integers must be equal, and NaN
-    agrees with nothing. Layers and outputs that only one trace has are listed, and do not count.
+    agrees with nothing. Layers and outputs that only one trace has are listed and skipped. If that
+    is most of the layers, the result is not `ok`.
 
     Args:
         a: A trace, or the path of one. Its order is the table's.
@@ -70,31 +78,46 @@ def compare(
         rtol: The relative tolerance.
         atol: The absolute tolerance.
         quiet: Do not print.
+        rename: From the names of `a` to those of `b`. The one that loaded the weights serves.
 
     Raises:
         ValueError: The traces have no layer in common.
+
+    Example:
+        >>> recorded = xbackend.trace(model, np.ones(2, "float32"))
+        >>> xbackend.compare(recorded, recorded, quiet=True).ok
+        True
     """
     rtol, atol = real_number("rtol", rtol, at_least=0), real_number("atol", atol, at_least=0)
     first, second = _as_trace("a", a), _as_trace("b", b)
-    shared = [layer for layer in first if layer in second]
+    partners = partners_of(first, second, rename)
     # Every trace has the model itself, so that counts only if there is nothing inside either.
-    if not shared or (shared == [ROOT] and len(first) + len(second) > 2):
+    if not partners or (list(partners) == [ROOT] and len(first) + len(second) > 2):
         raise InvalidValueError(
             f"The traces have no layer in common, so nothing was compared. One has "
-            f"{_listed(list(first))}; the other has {_listed(list(second))}. Give the layers of "
-            "both models the same names."
+            f"{_listed(list(first))}; the other has {_listed(list(second))}. {_PAIR_THEM}"
         )
-    rows = [_compare_layer(layer, first[layer], second[layer], rtol, atol) for layer in shared]
+    rows = [_compare_layer(x, first[x], second[y], rtol, atol) for x, y in partners.items()]
     worst = next((row for row in rows if row.problem), None)
-    lines = [*_table(rows), *_leftovers("a", first, second), *_leftovers("b", second, first)]
-    if worst is None:
-        lines.append(f"All {len(rows)} layers agree (rtol={rtol:g}, atol={atol:g}).")
-    else:
+    lines = [*_table(rows, partners), *_leftovers("a", first, second, partners)]
+    lines += _leftovers("b", second, first, {y: x for x, y in partners.items()})
+    counts = coverage(first, partners), coverage(second, partners.values())
+    done, total = min(counts, key=lambda count: count[0] / count[1] if count[1] else 1)
+    skipped_most, tolerances = 2 * done < total, f"(rtol={rtol:g}, atol={atol:g})"
+    if worst is not None:
+        lines.append(f"First mismatch: {worst.layer}: {worst.problem} {tolerances}.")
+        if warning := doubt(first, second, worst.layer, partners[worst.layer]):
+            lines.append(f"{warning} {_PAIR_THEM}")
+    elif not skipped_most:
+        lines.append(f"All {len(rows)} layers agree {tolerances}.")
+    if skipped_most:
         lines.append(
-            f"First mismatch: {worst.layer}: {worst.problem} (rtol={rtol:g}, atol={atol:g})."
+            f"Most layers were skipped: only {done} of {total} have a partner, so this comparison "
+            f"shows little. {_PAIR_THEM}"
         )
     errors = {row.layer: np.inf if row.error is None else row.error for row in rows}
-    result = Comparison(None if worst is None else worst.layer, errors, "\n".join(lines))
+    mismatch = None if worst is None else worst.layer
+    result = Comparison(mismatch, errors, "\n".join(lines), skipped_most)
     if not quiet:
         print(result)
     return result
@@ -146,24 +169,23 @@ def _difference(x: Array, y: Array, rtol: float, atol: float) -> tuple[float, bo
     return error, bool((gaps <= atol + rtol * np.maximum(sizes, np.median(sizes))).all())
 
 
-def _table(rows: list[_Row]) -> Iterator[str]:
+def _table(rows: list[_Row], partners: Mapping[str, str]) -> Iterator[str]:
     cells = [("layer", "shape", "max error", "")]
     for layer, shape, error, problem in rows:
+        names = layer if partners[layer] == layer else f"{layer} -> {partners[layer]}"
         size = "-" if error is None else f"{error:.2e}"
-        cells.append((layer, shape, size, "DIFFERS" if problem else "ok"))
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells:
-        yield "  ".join(map(str.ljust, line, widths)).rstrip()
+        cells.append((names, shape, size, "DIFFERS" if problem else "ok"))
+    return aligned(cells)
 
 
-def _leftovers(name: str, own: Trace, other: Trace) -> Iterator[str]:
-    alone = [layer for layer in own if layer not in other]
+def _leftovers(name: str, own: Trace, other: Trace, partners: Mapping[str, str]) -> Iterator[str]:
+    alone = [layer for layer in own if layer not in partners]
     alone += [
         f"{layer}[{key}]"
-        for layer in own
-        if layer in other and len(own[layer]) != len(other[layer])
+        for layer, partner in partners.items()
+        if len(own[layer]) != len(other[partner])
         for key in own[layer]
-        if key not in other[layer]
+        if key not in other[partner]
     ]
     if alone:
         yield f"Only in {name} ({own.backend}), so not compared: {_listed(alone)}"

@@ -6,7 +6,7 @@ import functools
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,14 +15,15 @@ import numpy as np
 from xbackend._backend import Backend, runtime_of
 from xbackend._base.errors import InvalidValueError
 from xbackend._base.nests import flatten
-from xbackend._formats import safetensors_files
-from xbackend._formats.atomic_files import write_atomically
+from xbackend._formats import places, safetensors_files
 from xbackend._formats.blobs import damaged
 from xbackend._formats.contents import Contents
 from xbackend._formats.copies import Array
-from xbackend._formats.detection import as_path, open_file
+from xbackend._formats.detection import open_file
 from xbackend._formats.lazy import HeldArray
+from xbackend._formats.urls import locate
 from xbackend._plugins import registry
+from xbackend._trace.outline import Holder, of_model
 from xbackend._weights.live import backend_of, lazy_tensors, models_in
 from xbackend._weights.map_builder import open_map
 
@@ -45,9 +46,24 @@ class Trace(Mapping[str, Mapping[str, Array]]):
 
     Attributes:
         backend: The name of the backend that ran the model.
+        outline: For `match_layers`, the path, kind and shapes of each layer that holds weights, or
+            None if the trace does not have them.
+
+    Example:
+        >>> xbackend.trace(model, np.ones(2, "float32")).save("model.trace")
+        >>> xbackend.Trace.load("model.trace")["(model)"]["0"].shape
+        (2,)
     """
 
-    def __init__(self, layers: Mapping[str, Mapping[str, Array]], backend: str) -> None:
+    outline: Sequence[Holder] | None = None
+
+    def __init__(
+        self,
+        layers: Mapping[str, Mapping[str, Array]],
+        backend: str,
+        outline: Sequence[Holder] | None = None,
+    ) -> None:
+        self.outline = outline
         self._layers = dict(layers)
         self.backend = backend
 
@@ -68,12 +84,14 @@ class Trace(Mapping[str, Mapping[str, Array]]):
         outputs = [(layer, key) for layer in self for key in self[layer]]
         arrays = {str(i): HeldArray.of(self[layer][key]) for i, (layer, key) in enumerate(outputs)}
         metadata = {_VERSION_KEY: _VERSION, "backend": self.backend, "outputs": json.dumps(outputs)}
-        write_atomically(as_path(path), safetensors_files.encode(arrays, metadata))
+        if self.outline is not None:
+            metadata["outline"] = json.dumps(self.outline)
+        places.write(locate(path), safetensors_files.encode(arrays, metadata))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trace:
         """Read a trace that `save` wrote. It needs no framework. Local."""
-        file = as_path(path)
+        file = locate(path)
         contents = open_file(file)
         if not is_trace(contents):
             raise InvalidValueError(f"{file} is not a trace. Write one with trace(...).save(path).")
@@ -87,11 +105,21 @@ class Trace(Mapping[str, Mapping[str, Array]]):
         try:
             outputs = [(str(a), str(b)) for a, b in json.loads(contents.metadata["outputs"])]
             arrays = [contents.root[str(index)] for index in range(len(outputs))]
-        except (LookupError, TypeError, ValueError, RecursionError) as error:
+            outline = _stored_outline(contents.metadata.get("outline"))
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise damaged(file, "its list of layers does not match its tensors") from error
         for (layer, key), array in zip(outputs, arrays, strict=True):
             layers.setdefault(layer, {})[key] = array.read()
-        return cls(layers, contents.metadata.get("backend", "unknown"))
+        return cls(layers, contents.metadata.get("backend", "unknown"), outline)
+
+
+def _stored_outline(text: str | None) -> list[Holder] | None:
+    if text is None:
+        return None
+    return [
+        Holder(str(path), kind and str(kind), {n: tuple(map(int, s)) for n, s in shapes.items()})
+        for path, kind, shapes in json.loads(text)
+    ]
 
 
 def trace(model: Any, /, *inputs: Any, **keywords: Any) -> Trace:
@@ -105,6 +133,10 @@ def trace(model: Any, /, *inputs: Any, **keywords: Any) -> Trace:
         *inputs: Its arguments. Arrays and tensors of any framework, also inside nests, are
             copied to tensors on the model's device, so the same inputs can go to both sides.
         **keywords: Its keyword arguments, treated alike.
+
+    Example:
+        >>> list(xbackend.trace(torch.nn.Sequential(model), np.ones(2, "float32")))
+        ['0', '(model)']
     """
     xb = backend_of(model)
     with open_map(xb, model) as plan:
@@ -132,7 +164,7 @@ def trace(model: Any, /, *inputs: Any, **keywords: Any) -> Trace:
             stack.callback(runtime_of(xb).hooks.xb_watch(layer=node.layer, callback=callback))
         # A data-parallel wrapper would talk to the other ranks; a sharded model has to.
         models[0 if plan.is_sharded else -1](*inputs, **keywords)
-    return Trace(layers, xb.name)
+    return Trace(layers, xb.name, of_model(plan))
 
 
 def _as_tensors(xb: Backend, nest: Any, device: object) -> Any:

@@ -32,7 +32,7 @@ _ONLY_IN = {
 def names_in(plan: WeightMap, layout: str) -> set[str]:
     """Return every name that the model's state dict has in `layout`."""
     names = {name for weight in plan.weights.values() for name in weight.form(layout).names}
-    names.update(weight.other_name for weight in plan.weights.values() if weight.other_name)
+    names.update(name for weight in plan.weights.values() for name in weight.other_names)
     return names.union(plan.counters if layout == "torch" else [*plan.aliases, *plan.zeros])
 
 
@@ -79,6 +79,11 @@ def without_leading_wrappers(key: str) -> str:
     while (split := key.partition("."))[0] in _WRAPPERS and split[2]:
         key = split[2]
     return key
+
+
+def without_wrappers(path: str) -> str:
+    """Drop the wrappers' names from a layer's path, wherever they stand."""
+    return ".".join(step for step in path.split(".") if step not in _WRAPPERS)
 
 
 def _find(steps: list[str], path: str, known: set[str], paths: set[str]) -> str | None:
@@ -146,7 +151,9 @@ def infer_layout(plan: WeightMap, source: Source, names: Mapping[str, str]) -> s
         return next(iter(evidence))
     for weight in plan.weights.values():
         at_stake = [
-            name for name in (weight.name, weight.other_name, *weight.paddle.names) if name in names
+            name
+            for name in (weight.name, *weight.other_names, *weight.paddle.names)
+            if name in names
         ]
         if weight.paddle.transposed and at_stake:
             found = " but ".join(f"{why} points to {layout}" for layout, why in evidence.items())

@@ -36,6 +36,7 @@ def load_weights(
     rename: Rename | None = None,
     strict: bool = True,
     transform: Transform | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> LoadReport:
     """Load weights from either framework into `model`. Local; collective for an FSDP model.
 
@@ -53,6 +54,7 @@ def load_weights(
         strict: If False, load what fits and report the rest instead of raising.
         transform: Regular expressions, and the function to apply to each tensor whose key has
             one, before `rename`. It takes and returns a numpy array in the source's layout.
+        storage_options: For a source that is a URL, what fsspec needs to reach it.
 
     Raises:
         ValueError: The source cannot be read, is ambiguous, or does not fit the model.
@@ -71,11 +73,11 @@ def load_weights(
     if layout is not None:
         one_of("layout", layout, LAYOUTS)
     # A live source is read first: it may be sharded too, and gathering does not nest.
-    live = open_source(source, key) if model_backend(source) else None
+    live = open_source(source, key, storage_options) if model_backend(source) else None
     with open_map(xb, model, writable=True) as plan:
 
         def check() -> Match:
-            opened = live or open_source(source, key)
+            opened = live or open_source(source, key, storage_options)
             if live is None:
                 refuse_contradiction(opened, layout)
             require_matches(transform, opened.arrays)
@@ -135,7 +137,7 @@ def _apart(source: Source, plan: WeightMap) -> Source:
 
 
 def _cautions(plan: WeightMap, source: Source, found: Match) -> list[str]:
-    messages = list(found.cautions)
+    messages = [*source.notes, *found.cautions]
     if plan.weights and not found.values:
         messages.append(f"No weight in {source.label} fits the model, so nothing was loaded.")
     lost = [name for name, v in found.values.items() if overflows(v, plan.weights[name].dtype)]

@@ -183,7 +183,7 @@ class _MapBuilder:
                 return
             members[suffix] = member
         for suffix, member in members.items():
-            member.other_name = portable + names[suffix][2]
+            member.other_names = (portable + names[suffix][2],)
         self._plan.norms.append(Norm(norm.kind, values, members[vector], axis))
         self._normalised[portable + rule.torch] = self._plan.norms[-1], members
 
@@ -219,6 +219,9 @@ class _MapBuilder:
             rules = norms.paddle_rules(*self._normalised[name], rule)
         for weight, own in rules.items():
             weight.either_name |= either_name
+            if either_name and not weight.other_names:  # Paddle's own names, on torch's path.
+                portable = name.removesuffix(rule.torch)
+                weight.other_names = tuple(portable + each for each in forms.other_names(own))
             if weight not in self._settled:
                 try:
                     weight.paddle = forms.from_portable(own, paddle, weight.shape)

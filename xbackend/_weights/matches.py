@@ -10,6 +10,7 @@ from xbackend._formats.lazy import LazyArray, Shape, verify_all
 from xbackend._weights import norm_matches, norms, transforms
 from xbackend._weights.key_names import Rename, clean_keys, infer_layout
 from xbackend._weights.orientation import Arrival, orient
+from xbackend._weights.packed_attention import Piece, unpacked
 from xbackend._weights.report import Findings, LoadReport
 from xbackend._weights.routes import Route
 from xbackend._weights.sources import Source
@@ -55,7 +56,13 @@ def match(
     if layout is None or source.is_certain:
         layout = infer_layout(plan, source, names)
     layout = one_of("layout", layout, LAYOUTS)
+    pieces: dict[str, Piece] = {}
+    if layout == "torch":
+        source, pieces = unpacked(plan, source, rename, names)
+        names = clean_keys(plan, source.arrays, rename) if pieces else names
     found = _Matcher(plan, source, names, layout, rename is not None, transform).run()
+    for route in found.routes.values():
+        route.pieces = pieces
     if strict and not found.report.ok:
         raise InvalidValueError(
             f"The weights in {source.label}, read in {layout} layout, do not fit the model, which "
@@ -125,7 +132,7 @@ class _Matcher:
 
     def _conclude(self) -> None:
         found, findings = self._found, self._findings
-        loaded = {key for route in found.routes.values() for key in route.keys}
+        loaded = {key for route in found.routes.values() for key in route.parts}
         if turned := sorted(self._orientation.turned & loaded):
             findings.notes.append(
                 f"Transposed {len(turned)} that the source keeps the other way round, such as "
@@ -139,14 +146,12 @@ class _Matcher:
             found.advice += " Or pass strict=False to load what fits."
 
     def _form_present(self, weight: Weight, renamed: bool) -> Form | None:
-        layout, own = self._layout, weight.form(self._layout)
-        forms = [own]
-        if weight.other_name is not None:
-            forms.append(Form((weight.other_name,), own.shape, own.axes))
+        layout = self._layout
+        forms = [weight.form(layout), weight.other_form(layout)]
         if weight.either_name or renamed or not weight.paddle.names:
             forms.append(weight.borrowed_form(layout) or weight.form("torch"))
         if layout == "paddle" and len(weight.paddle.names) > 1:
-            del forms[1:]  # Nobody can say which way round a packed matrix is in Paddle's layout.
+            del forms[2:]  # Nobody can say which way round a packed matrix is in Paddle's layout.
         return next((form for form in forms if any(n in self._keys for n in form.names)), None)
 
     def _route(self, weight: Weight) -> Route:
@@ -163,7 +168,7 @@ class _Matcher:
         route, found = self._route(weight), self._found
         route.is_reshaped, form = is_reshaped, route.form
         parts: dict[str, LazyArray] = {}
-        for name, key in zip(form.names, route.keys, strict=True):
+        for name, key in zip(form.names, route.parts, strict=True):
             if key is None:
                 self._note_missing(name, weight, form.shape)
                 continue
@@ -182,7 +187,7 @@ class _Matcher:
                 parts[name] = part
         if not parts:
             return
-        route.keys = tuple(self._keys[name] if name in parts else None for name in form.names)
+        route.parts = tuple(self._keys[name] if name in parts else None for name in form.names)
         if len(parts) < len(form.names):
             found.incomplete.append(weight.name)
             parts = dict(zip(form.names, form.split(self._plan.value(weight)), strict=True)) | parts
@@ -198,7 +203,7 @@ class _Matcher:
             route = self._route(norm.vector)
             gain = self._part(route, self._keys[route.form.names[0]])
             if norm.values.name in found.values and not gain.problem:
-                is_turned = found.routes[norm.values.name].keys[0] in self._orientation.turned
+                is_turned = found.routes[norm.values.name].parts[0] in self._orientation.turned
                 pairs[norm] = (
                     found.values[norm.values.name],
                     gain.transposed() if is_turned else gain,
@@ -231,8 +236,8 @@ class _Matcher:
             values = self._found.routes.get(norm.values.name)
             if norm.kind != "spectral" or route is None or values is None:
                 continue
-            stated = self._source.axes.get(route.keys[0] or "")
-            if stated is not None and values.keys[0] in self._orientation.turned:
+            stated = self._source.axes.get(route.parts[0] or "")
+            if stated is not None and values.parts[0] in self._orientation.turned:
                 stated = 1 - stated
             if stated not in (None, norm.axis):
                 del self._found.values[norm.vector.name]

@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from xbackend._base.errors import InvalidValueError
-from xbackend._formats import pdparams, safetensors_files
-from xbackend._formats.atomic_files import write_atomically
-from xbackend._formats.detection import as_path
+from xbackend._formats import pdparams, places, safetensors_files
 from xbackend._formats.lazy import HeldArray, LazyArray
+from xbackend._formats.urls import locate
 from xbackend._weights.live import backend_of
 from xbackend._weights.load import extra_state_caution, on_every_rank
 from xbackend._weights.map_builder import open_map
@@ -21,7 +19,9 @@ from xbackend._weights.weight_map import WeightMap, portable_metadata
 _LAYOUT_BY_SUFFIX = {".safetensors": "torch", ".pdparams": "paddle"}
 
 
-def save_weights(model: Any, path: str | os.PathLike[str]) -> None:
+def save_weights(
+    model: Any, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+) -> None:
     """Write a model's parameters and buffers to one file, atomically.
 
     Local: whichever process calls it writes. For an FSDP model it is collective, and rank 0 writes.
@@ -29,7 +29,9 @@ def save_weights(model: Any, path: str | os.PathLike[str]) -> None:
     Args:
         model: A model of any backend. Wrappers leave no trace in the names.
         path: A `.safetensors` file, which gets torch's names and layout from either framework, or
-            a `.pdparams` file, which gets Paddle's. Its folder is created if need be.
+            a `.pdparams` file, which gets Paddle's. Its folder is created if need be. It may
+            be a URL.
+        storage_options: For a URL, what fsspec needs to reach it.
 
     Raises:
         ValueError: The suffix is neither, or the format cannot hold one of the tensors.
@@ -38,7 +40,7 @@ def save_weights(model: Any, path: str | os.PathLike[str]) -> None:
     Example:
         >>> xbackend.save_weights(model, "model.safetensors")
     """
-    xb, target = backend_of(model), as_path(path)
+    xb, target = backend_of(model), locate(path, "path", storage_options)
     layout = layout_for(target)
     with open_map(xb, model) as plan:
         for message in extra_state_caution(plan):
@@ -47,12 +49,12 @@ def save_weights(model: Any, path: str | os.PathLike[str]) -> None:
 
         def write() -> None:
             if not plan.is_sharded or xb.is_main:
-                write_atomically(target, encode(plan, plan.laid_out(values, layout), layout))
+                places.write(target, encode(plan, plan.laid_out(values, layout), layout))
 
         on_every_rank(plan, "save_weights", write)
 
 
-def layout_for(path: Path) -> str:
+def layout_for(path: places.Place) -> str:
     """Return the layout that the suffix of a file to be written calls for."""
     if path.suffix.lower() not in _LAYOUT_BY_SUFFIX:
         raise InvalidValueError(

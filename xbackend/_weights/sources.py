@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,8 +16,10 @@ from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._formats import dtypes, safetensors_files
 from xbackend._formats.contents import Contents, choose
 from xbackend._formats.copies import Array
-from xbackend._formats.detection import as_path, open_file, open_shards
+from xbackend._formats.detection import open_file, open_shards
 from xbackend._formats.lazy import HeldArray, LazyArray
+from xbackend._formats.places import Place
+from xbackend._formats.urls import locate
 from xbackend._plugins import registry
 from xbackend._storage import is_checkpoint, model_files
 from xbackend._weights.live import layout_of, lazy_tensors, model_backend
@@ -35,7 +38,8 @@ class Source:
         is_certain: Whether xbackend itself put the arrays in that layout.
         addresses: For each array in memory, where it starts; None if that is not on the CPU.
         axes: What `WeightMap.axes` said of the model that the arrays come from, if that is known.
-        notes: What there is to say about how it was read.
+        notes: What was passed over when it was read, for the user to know.
+        is_ordered: Whether the arrays are in the order in which their model had them.
     """
 
     label: str
@@ -45,6 +49,7 @@ class Source:
     addresses: dict[str, int | None] = field(default_factory=dict)
     axes: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    is_ordered: bool = True
 
     def under(self, key: str | None) -> Source:
         """Return the part of a flat source that `key` names."""
@@ -66,47 +71,78 @@ class StoredWeights(Mapping[str, Array]):
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        self._readable = [name for name, array in source.arrays.items() if not array.problem]
 
     def __getitem__(self, name: str) -> Array:
         array = self.source.arrays[name]
+        if array.problem:
+            raise InvalidValueError(
+                f"Cannot read {name!r} in {self.source.label}: {array.problem}."
+            )
         array.verify()
         return array.read()
 
     def __contains__(self, name: object) -> bool:
-        return name in self.source.arrays
+        return name in self.source.arrays and not self.source.arrays[name].problem
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.source.arrays)
+        return iter(self._readable)
 
     def __len__(self) -> int:
-        return len(self.source.arrays)
+        return len(self._readable)
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors in {self.source.label}>"
 
 
-def read_weights(path: str | os.PathLike[str], *, key: str | None = None) -> Mapping[str, Array]:
+def read_weights(
+    path: str | os.PathLike[str],
+    *,
+    key: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Mapping[str, Array]:
     """Open a weight file with no framework, and without running any code from it. Local.
 
     Names and layout are as stored. bfloat16 and fp8 come as `ml_dtypes` types. A tensor is read
-    when it is looked up, so `dict(read_weights(path))` reads them all.
+    when it is looked up, so `dict(read_weights(path))` reads them all. A warning names what is
+    passed over: unknown objects in a pickle, and tensors of a dtype that numpy cannot hold.
 
     Args:
-        path: A safetensors, torch or Paddle file, an index of shards, a folder with one of those,
-            or the folder of one checkpoint. The content decides the format, not the suffix.
+        path: A safetensors, torch, Paddle or .npz file, an index of shards, a folder with one of
+            those, or a checkpoint's folder: ours, or that of `torch.distributed.checkpoint`. It may
+            be a URL. The content decides the format, not the suffix.
         key: Which weights to take from a file that has several sets, such as `"ema"`.
+        storage_options: For a URL, what fsspec needs to reach it.
 
     Raises:
-        ValueError: The file is damaged, is no weight file, needs code to be read, or is ambiguous.
+        ValueError: The file is damaged, has no weights, or is ambiguous.
         OSError: It is missing or unreadable.
+
+    Example:
+        >>> xbackend.save_weights(model, "model.pdparams")
+        >>> xbackend.read_weights("model.pdparams")["weight"].shape
+        (2, 2)
     """
-    return StoredWeights(from_path(as_path(path), key))
+    source = from_path(locate(path, "path", storage_options), key)
+    messages = list(source.notes)
+    if lost := [(name, array.problem) for name, array in source.arrays.items() if array.problem]:
+        messages.append(
+            f"Passed over {len(lost)} of the tensors in {source.label}, such as {lost[0][0]!r}: "
+            f"{lost[0][1]}."
+        )
+    for message in messages:
+        warnings.warn(message, stacklevel=2)
+    return StoredWeights(replace(source, notes=[]))
 
 
-def open_source(source: object, key: str | None) -> Source:
+def open_source(
+    source: object, key: str | None, storage_options: Mapping[str, Any] | None = None
+) -> Source:
     """Open whatever `load_weights` accepts."""
     if isinstance(source, str | os.PathLike):
-        return from_path(as_path(source), key)
+        return from_path(locate(source, "source", storage_options), key)
+    if storage_options:
+        raise InvalidValueError("storage_options are for a source that is a URL. Leave them out.")
     if isinstance(source, StoredWeights):
         return source.source.under(key)
     if (xb := model_backend(source)) is not None:
@@ -119,8 +155,8 @@ def open_source(source: object, key: str | None) -> Source:
     )
 
 
-def from_path(path: Path, key: str | None) -> Source:
-    if is_checkpoint(path):
+def from_path(path: Place, key: str | None) -> Source:
+    if isinstance(path, Path) and is_checkpoint(path):
         contents = open_shards(model_files(path, key))
         return replace(from_contents(contents, None, str(path)), layout="torch", is_certain=True)
     return from_contents(open_file(path), key, str(path))
@@ -130,8 +166,16 @@ def from_contents(contents: Contents, key: str | None, label: str) -> Source:
     is_ours = safetensors_files.VERSION_KEY in contents.metadata
     arrays = choose(contents.root, key, label)
     whole = contents.root if is_ours and isinstance(contents.root, dict) else arrays
-    source = Source(label, whole, contents.layout, is_ours, axes=stored_axes(contents.metadata))
-    return source.narrowed(arrays)
+    source = Source(label, whole, contents.layout, is_ours, is_ordered=contents.is_ordered)
+    known = contents.output_axes
+    source.axes = {name: known[array] for name, array in arrays.items() if array in known}
+    source.axes |= stored_axes(contents.metadata)
+    if contents.passed_over:
+        source.notes.append(
+            f"Passed over what is no weight in {label}, and ran none of its code: "
+            f"{contents.listed_as_passed_over()}."
+        )
+    return source if whole is arrays else source.narrowed(arrays)
 
 
 def _from_model(xb: Backend, model: object) -> Source:

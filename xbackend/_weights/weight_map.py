@@ -83,7 +83,7 @@ class Weight:
         native: How the tensors hold it.
         paddle: How Paddle holds it. It has no names if Paddle has no such weight.
         output_axis: For the matrix of a linear map, its axis of outputs in torch's layout.
-        other_name: What torch's other spelling of a weight norm or spectral norm calls it.
+        other_names: What else a source may call it or its parts, as in a norm's other spelling.
         follows: The weight that shares its tensor, if that one's layout has overruled its own.
         either_name: Whether files of one layout commonly use the other layout's names for it.
         is_placeholder: Whether it is the zeros that Paddle keeps for an absent bias.
@@ -97,7 +97,7 @@ class Weight:
     native: Form
     paddle: Form
     output_axis: int | None = None
-    other_name: str | None = None
+    other_names: tuple[str, ...] = ()
     follows: Weight | None = None
     either_name: bool = False
     is_placeholder: bool = False
@@ -120,6 +120,12 @@ class Weight:
 
     def form(self, layout: str) -> Form:
         return Form((self.name,), self.shape) if layout == "torch" else self.paddle
+
+    def other_form(self, layout: str) -> Form:
+        """Return the form that has the values of `layout` under `other_names`."""
+        if layout == "torch":
+            return Form(self.other_names, part_shape(self.shape, len(self.other_names) or 1))
+        return Form(self.other_names, self.paddle.shape, self.paddle.axes)
 
     def borrowed_form(self, layout: str) -> Form | None:
         """Return the form that has the values of `layout` under the other layout's names."""

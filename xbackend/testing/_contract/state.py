@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,7 @@ import pytest
 
 import xbackend
 from xbackend._backend import runtime_of
+from xbackend._weights.live import layout_of
 from xbackend.hookspecs.state import WeightRule
 from xbackend.testing._contract.base import needs_api, offered, on_ranks, refused
 from xbackend.testing._contract.checkpoints import CheckpointContract
@@ -148,7 +150,8 @@ class StateContract(CheckpointContract):
         layer = self.harness.counting_layer()
         state = {"matrix": np.array([[1, 2], [3, 4]], "float32"), "calls": np.array([5])}
         xbackend.load_weights(layer, state)
-        assert (self.values(layer.matrix), self.values(layer.calls)) == ([[1, 2], [3, 4]], [5])
+        held = [self.harness.array(tensor).tolist() for tensor in (layer.matrix, layer.calls)]
+        assert held == [[[1, 2], [3, 4]], [5]]
         np.testing.assert_equal(self._saved(layer, ".pdparams"), state)
 
     def test_a_rule_is_followed_and_a_wrong_one_refused(
@@ -159,11 +162,13 @@ class StateContract(CheckpointContract):
         state = {"matrix": np.array([[1, 2], [3, 4]], "float32"), "calls": np.array([5])}
         xbackend.load_weights(layer, state, layout="torch")
         assert self._saved(layer, ".pdparams")["matrix"].tolist() == [[1, 3], [2, 4]]
-        for rules[0], reason in {
+        own = layout_of(self.xb).name
+        for rule, reason in {
             WeightRule("matirx"): "nothing called 'matirx'",
             WeightRule("matrix", torch_shape=(3,), paddle_shape=(3,)): r"shape is \(2, 2\)",
             WeightRule("matrix", torch_shape=(4,)): "both shapes",
         }.items():
+            rules[0] = replace(rule, layout="paddle" if own == "torch" else own)
             with refused(ValueError, reason):
                 self._saved(layer)
 
@@ -218,7 +223,7 @@ class StateContract(CheckpointContract):
         before, generators = self._saved(model), self.xb.rng_state()
         recorded = xbackend.trace(model, self.tensor(_X))
         assert list(recorded) == ["0", "1.0", "1.1", "1.2", "1", "0#2", "(model)"]
-        with pytest.raises((RuntimeError, ValueError)):
+        with pytest.raises(Exception, match=r"\d"):  # Each framework has its own for wrong sizes.
             xbackend.trace(model, _X[:, :2])
         assert self.xb.rng_state() == generators
         np.testing.assert_equal(self._saved(model), before)
@@ -237,20 +242,27 @@ class StateContract(CheckpointContract):
         assert [id(each) for each in seen] == [id(output)]
 
     @on_ranks
-    def test_parallel_models_save_and_load_their_full_state(self) -> None:
-        xb = self.xb
-        for strategy in ("ddp", "fsdp") if "train" in xb.capabilities else ():
-            try:
-                model = xb.train.wrap(self._model(), strategy)
-            except xbackend.UnsupportedError:
-                assert (strategy, xb.device) == ("fsdp", "cpu")
-                continue
-            xbackend.load_weights(model, _STATE)
-            self._assert_computes_the_reference(model)
-            with tempfile.TemporaryDirectory() as folder:
-                path = Path(folder, "w.safetensors")
-                xbackend.save_weights(model, path)
-                assert path.exists() == (strategy == "ddp" or xb.is_main)
-                if path.exists():
-                    saved = dict(xbackend.read_weights(path))
-                    np.testing.assert_equal(saved, _STATE | {"1.num_batches_tracked": 0})
+    def test_a_replicated_model_saves_and_loads_its_state(self) -> None:
+        self.needs("train")
+        self._assert_saves_and_loads(self.xb.train.wrap(self._model(), "ddp"), writes=True)
+
+    @on_ranks
+    def test_a_sharded_model_saves_and_loads_its_full_state(self) -> None:
+        self.needs("train")
+        try:
+            model = self.xb.train.wrap(self._model(), "fsdp")
+        except xbackend.UnsupportedError as error:
+            assert self.xb.device == "cpu"
+            pytest.skip(str(error))
+        self._assert_saves_and_loads(model, writes=self.xb.is_main)
+
+    def _assert_saves_and_loads(self, model: Any, *, writes: bool) -> None:
+        xbackend.load_weights(model, _STATE)
+        self._assert_computes_the_reference(model)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "w.safetensors")
+            xbackend.save_weights(model, path)
+            assert path.exists() == writes
+            if writes:
+                saved = dict(xbackend.read_weights(path))
+                np.testing.assert_equal(saved, _STATE | {"1.num_batches_tracked": 0})

@@ -1,0 +1,294 @@
+"""Pairing the layers of two models whose names differ, by their order, kinds and shapes."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from xbackend._base.errors import InvalidTypeError, InvalidValueError
+from xbackend._formats.detection import open_file
+from xbackend._formats.lazy import Shape
+from xbackend._formats.urls import locate
+from xbackend._storage import is_checkpoint
+from xbackend._trace import outline
+from xbackend._trace.outline import Holder
+from xbackend._trace.recorder import ROOT, Trace, is_trace
+from xbackend._trace.renaming import Renaming
+from xbackend._trace.tables import aligned
+from xbackend._weights.live import model_backend
+from xbackend._weights.map_builder import open_map
+from xbackend._weights.sources import Source, from_contents, open_source
+from xbackend._weights.weight_map import LAYOUTS
+
+_Signature = tuple[Shape, ...]
+
+# The names that `load_weights` takes for one another, and those that only a norm or an RNN has.
+_SYNONYMS = {"_mean": "running_mean", "_variance": "running_var", "gamma": "weight", "beta": "bias"}
+_UNDERSTOOD = re.compile(r"parametrizations\..*|.*\.cell.*|weight_(g|v|u|orig)|_mean|_variance")
+_GAIN = re.compile(r".*(_g|\.original0)")
+
+
+@dataclass
+class _Side:
+    """A source or a model: its outline in each layout that it may be seen in."""
+
+    label: str
+    outlines: dict[str, list[Holder]]
+    calls: list[str] | None = None
+    is_file: bool = False
+    is_ordered: bool = True
+
+
+class _Pair(NamedTuple):
+    source: Holder
+    model: Holder
+    by_order: bool
+
+
+class _PartingError(Exception):
+    def __init__(self, paired: list[_Pair], source: Holder | None, model: Holder | None) -> None:
+        self.paired, self.source, self.model = paired, source, model
+
+
+def match_layers(
+    source: Any, model: Any, *, key: str | None = None, quiet: bool = False
+) -> Renaming:
+    """Pair the layers that hold weights by their order, kind and shapes, and print the pairs.
+
+    It changes nothing: pass the result as `rename=`. Where several layers have one kind and shape
+    only their order can decide, and the table marks those pairs. Local; collective for an FSDP
+    model.
+
+    Args:
+        source: A model, a trace or the path of one, or weights that keep their model's order: what
+            `load_weights` takes, but for the files of the safetensors package, which sorts them.
+        model: A model of any backend, or its trace. Two traces go by the order of their calls.
+        key: Which weights to take from a source that has several sets.
+        quiet: Do not print.
+
+    Raises:
+        ValueError: The models differ. The message names the place where they part.
+
+    Example:
+        >>> source = torch.nn.ModuleDict({"fc": torch.nn.Linear(2, 2)})
+        >>> renaming = xbackend.match_layers(source, torch.nn.Sequential(model), quiet=True)
+        >>> renaming("fc.weight")
+        '0.weight'
+    """
+    ours, theirs = _side(source, key), _side(model, None)
+    if theirs.is_file:
+        raise InvalidTypeError(
+            "model must be a model or a trace. The source is the first argument."
+        )
+    partings = []
+    for first, second, signature in _attempts(ours, theirs):
+        try:
+            pairs = _paired(first, second, signature, ours.is_ordered)
+        except _PartingError as parting:
+            partings.append(parting)
+            continue
+        renaming = _renaming(pairs, ours)
+        if not quiet:
+            print(renaming)
+        return renaming
+    raise _refusal(max(partings, key=lambda parting: len(parting.paired)), ours)
+
+
+def _side(given: Any, key: str | None) -> _Side:
+    if (xb := model_backend(given)) is not None and key is None:
+        with open_map(xb, given) as plan:
+            outlines = {layout: outline.of_model(plan, layout) for layout in LAYOUTS}
+        return _Side(f"the {xb.name} model", outlines)
+    if isinstance(given, str | os.PathLike) and not is_checkpoint(place := locate(given)):
+        contents = open_file(place)
+        if not is_trace(contents):
+            return _of_source(from_contents(contents, key, str(place)))
+        given = Trace.load(given)
+    if not isinstance(given, Trace):
+        return _of_source(open_source(given, key))
+    if given.outline is None:
+        raise InvalidValueError(
+            "This trace does not describe its model's weights. Record it again with this release "
+            "of xbackend.trace, or pass the model or its weight file."
+        )
+    return _Side("the trace", {"torch": list(given.outline)}, list(given))
+
+
+def _of_source(source: Source) -> _Side:
+    holders = outline.of_shapes({key: array.shape for key, array in source.arrays.items()})
+    # A mapping that was read from a sorted file gives itself away: a bias comes before its weight.
+    is_sorted = list(source.arrays) == sorted(source.arrays) and any(
+        list(holder.shapes)[:2] == ["bias", "weight"] for holder in holders
+    )
+    outlines = dict.fromkeys([source.layout] if source.layout else LAYOUTS, holders)
+    return _Side(source.label, outlines, None, True, source.is_ordered and not is_sorted)
+
+
+def _attempts(
+    ours: _Side, theirs: _Side
+) -> Iterator[tuple[list[Holder], list[Holder], Callable[[Holder], _Signature]]]:
+    """Yield the ways in which the two could be the same model, the plainest first."""
+    layouts = list(ours.outlines) if ours.is_file else ["torch"]
+    by_calls = [True, False] if ours.calls and theirs.calls else [False, True]
+    # A file does not say which way round its matrices lie, and GPT-2's are not the usual way.
+    for signature in (_exact, _either_way_round) if ours.is_file else (_exact,):
+        for layout in layouts:
+            own = layout if layout in theirs.outlines else "torch"
+            for called in by_calls if ours.calls or theirs.calls else [False]:
+                first, second = (
+                    outline.in_order_of_calls(holders, calls) if called and calls else holders
+                    for holders, calls in [
+                        (ours.outlines[layout], ours.calls),
+                        (theirs.outlines[own], theirs.calls),
+                    ]
+                )
+                yield first, second, signature
+                apart = outline.with_projections_apart
+                yield apart(first, layout), apart(second, own), signature
+
+
+def _exact(holder: Holder) -> _Signature:
+    # The shape of a weight norm's `g` depends on its axis, which loading reconciles.
+    return tuple(sorted(() if _GAIN.fullmatch(n) else shape for n, shape in holder.shapes.items()))
+
+
+def _either_way_round(holder: Holder) -> _Signature:
+    return tuple(sorted(tuple(sorted(s)) if len(s) == 2 else s for s in _exact(holder)))
+
+
+def _paired(
+    first: list[Holder],
+    second: list[Holder],
+    signature: Callable[[Holder], _Signature],
+    is_ordered: bool,
+) -> list[_Pair]:
+    shapes = {id(holder): signature(holder) for holder in (*first, *second)}
+    # Kinds tell layers of one shape apart only if all of them have one.
+    vague = {shapes[id(holder)] for holder in (*first, *second) if holder.kind is None}
+    marks = {
+        id(holder): (shapes[id(holder)], None if shapes[id(holder)] in vague else holder.kind)
+        for holder in (*first, *second)
+    }
+    ours, theirs = (Counter(marks[id(holder)] for holder in side) for side in (first, second))
+    alone = {mark for mark, count in ours.items() if count == theirs[mark] == 1}
+
+    def fits(a: Holder, b: Holder) -> bool:
+        return marks[id(a)] == marks[id(b)] and (None in (a.kind, b.kind) or a.kind == b.kind)
+
+    # A layer that is the only one of its sort may stand anywhere. The others must keep their order.
+    only = {marks[id(holder)]: holder for holder in second if marks[id(holder)] in alone}
+    rest = iter(holder for holder in second if marks[id(holder)] not in alone)
+    pairs = []
+    for holder in first:
+        partner = only.get(marks[id(holder)]) or next(rest, None)
+        if partner is None or not fits(holder, partner):
+            break
+        pairs.append(_Pair(holder, partner, marks[id(holder)] not in alone))
+    if len(pairs) == len(first) == len(second):
+        return _corrected_by_names(pairs, marks, is_ordered)
+    count = next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if not fits(a, b)),
+        min(len(first), len(second)),
+    )
+    before = [_Pair(a, b, True) for a, b in zip(first[:count], second, strict=False)]
+    raise _PartingError(before, *(next(iter(side[count:]), None) for side in (first, second)))
+
+
+def _corrected_by_names(
+    pairs: list[_Pair], marks: Mapping[int, object], is_ordered: bool
+) -> list[_Pair]:
+    """Where like layers of one block have the same names on both sides, let the names decide."""
+    blocks: dict[object, list[_Pair]] = {}
+    for pair in pairs:
+        parents = pair.source.path.rpartition(".")[0], pair.model.path.rpartition(".")[0]
+        blocks.setdefault((parents, marks[id(pair.source)]), []).append(pair)
+    partners = {}
+    for block in blocks.values():
+        named = {_own_name(pair.model): pair.model for pair in block}
+        if named.keys() == {_own_name(pair.source) for pair in block}:
+            partners |= {pair.source.path: named[_own_name(pair.source)] for pair in block}
+    corrected = []
+    for source, model, by_order in pairs:
+        is_named = source.path in partners and not _own_name(source).isdigit()
+        partner = partners[source.path] if is_named else model
+        is_sure = source.path == partner.path and (is_named or is_ordered)
+        corrected.append(_Pair(source, partner, by_order and not is_sure))
+    return corrected
+
+
+def _own_name(holder: Holder) -> str:
+    return holder.path.rpartition(".")[2]
+
+
+def _own_names(pair: _Pair) -> dict[str, str]:
+    """Pair the tensors of two layers that go by other names, by their shapes and then by order."""
+    ours, theirs = pair.source.shapes, pair.model.shapes
+    strange = [name for name in ours if name not in theirs and not _UNDERSTOOD.fullmatch(name)]
+    taken = {*ours, *(_SYNONYMS.get(name) for name in ours.keys() - strange)}
+    free = [name for name in theirs if name not in taken and not _UNDERSTOOD.fullmatch(name)]
+    names = {}
+    for name in strange:
+        fitting = [other for other in free if sorted(theirs[other]) == sorted(ours[name])]
+        if fitting:
+            alike = [
+                other
+                for other in fitting
+                if _SYNONYMS.get(other, other) == _SYNONYMS.get(name, name)
+            ]
+            names[name] = (alike or fitting)[0]
+            free.remove(names[name])
+    return names
+
+
+def _renaming(pairs: list[_Pair], source: _Side) -> Renaming:
+    if not pairs:
+        raise InvalidValueError(f"There is no layer with weights in {source.label}, to be paired.")
+    rows, names, by_order = [("source", "model", "layer", "")], {}, []
+    for pair in pairs:
+        own = _own_names(pair)
+        ours, theirs = (f"{side.path}." if side.path else "" for side in pair[:2])
+        names |= {ours + name: theirs + other for name, other in own.items()}
+        unusual = [pair.source.shapes[name] for name in own if name not in _SYNONYMS]
+        if pair.by_order or len(set(unusual)) < len(unusual):
+            by_order.append(pair.source.path)
+        notes = ["by order"] * (pair.source.path in by_order[-1:])
+        notes += [f"{name} -> {other}" for name, other in own.items()]
+        paths = pair.source.path or ROOT, pair.model.path or ROOT
+        rows.append((*paths, str(pair.model), ", ".join(notes)))
+    if by_order and not source.is_ordered:
+        raise _unordered(source, f"and only order could pair {by_order[0]!r}")
+    summary = f"Paired {len(pairs)} layers"
+    if by_order:
+        summary += f", {len(by_order)} of them by order alone: check those, as compare() does"
+    table = "\n".join([*aligned(rows), f"{summary}."])
+    return Renaming({p.source.path: p.model.path for p in pairs}, by_order, names, table)
+
+
+def _unordered(source: _Side, reason: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"The tensors in {source.label} do not keep the order of their model's layers, {reason}. "
+        "Pass the model itself, its trace, or a file from save_weights, torch.save or paddle.save. "
+        "The result then serves for this source too."
+    )
+
+
+def _refusal(parting: _PartingError, source: _Side) -> InvalidValueError:
+    if not source.is_ordered:
+        return _unordered(source, "and their shapes alone do not pair them with the model's")
+    after = "at their first layers with weights"
+    if parting.paired:
+        last = parting.paired[-1]
+        after = f"after {len(parting.paired)} pairs, of which the last is {last.source.path!r} and "
+        after += repr(last.model.path)
+    ours, theirs = (
+        "no more layers with weights" if holder is None else f"{holder.path or ROOT!r}, {holder}"
+        for holder in (parting.source, parting.model)
+    )
+    return InvalidValueError(
+        f"The two models part {after}. There the source has {ours}, and the model has {theirs}. "
+        "Mend the model, pair a part of each (a child, or key=), or write rename= by hand."
+    )
