@@ -82,6 +82,9 @@ def _any_dtype(make):
         yield partial(packet.Scalar, x, 3)
     for packet in (aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor):
         yield partial(packet.Scalar, x.long(), 6)
+    for packet in (aten.bitwise_left_shift, aten.bitwise_right_shift):
+        yield partial(packet.Tensor_Scalar, x.long(), 2)
+    yield partial(aten.masked_fill.Scalar, x.long(), mask[..., None], 2**63 - 1)
     yield partial(aten.div.Scalar_mode, x, -0.1, rounding_mode="floor")
     yield partial(aten.remainder.Scalar_Tensor, 7, make(5, low=1))
     yield partial(aten.pow.Scalar, 10, make(5, low=0, high=4))

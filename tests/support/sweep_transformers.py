@@ -25,6 +25,7 @@ LIMITS = {
     r".*vocab_size.*": VOCABULARY,
     r"(qk_rope|qk_nope)_head_dim|rotary_dim": 8,
     r".*head_(dim|size)|.*d_head|d_kv|kv_channels": 16,
+    r"num_kv_shared_layers": 0,
     r"mamba_n_heads|mamba_num_heads|n_mamba_heads": 4,
     r".*heads?(_.*)?": 2,
     r"first_k_dense_replace|num_dense_layers|.*n_groups?|topk_group|.*shared_experts?": 1,
@@ -55,13 +56,15 @@ def shrunk(settings):
             value = value if value < VOCABULARY else 2
         elif value is None and key in ("num_experts_per_tok", "n_routed_experts", "num_experts"):
             value = limit
-        elif type(value) is int and limit:
+        elif type(value) is int and limit is not None:
             value = min(value, limit)
         elif isinstance(value, list) and len(value) == depth and depth > 2:
             # One entry for each layer: keep two kinds of layer if there are two.
             value = [value[0], next((each for each in value if each != value[0]), value[0])]
             value = [min(each, limit) if type(each) is int and limit else each for each in value]
         small[key] = False if key == "use_cache" else value
+    if small.get("qk_rope_head_dim"):  # these follow from it, in a latent attention
+        small = {key: small[key] for key in small if key not in ("head_dim", "qk_head_dim")}
     return small
 
 

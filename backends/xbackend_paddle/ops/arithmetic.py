@@ -195,3 +195,23 @@ def xlogy(self: Tensor, other: Tensor) -> Tensor:
 @aten("exp2")
 def exp2(self: Tensor) -> Tensor:
     return power(2.0, _floating(self))
+
+
+@aten(
+    "bitwise_left_shift.Tensor",
+    "bitwise_left_shift.Tensor_Scalar",
+    "__lshift__.Tensor",
+    "__lshift__.Scalar",
+)
+def shifted_left(self: Tensor, other: Tensor | int) -> Tensor:
+    return _binary(paddle.bitwise_left_shift, self, other)
+
+
+@aten(
+    "bitwise_right_shift.Tensor",
+    "bitwise_right_shift.Tensor_Scalar",
+    "__rshift__.Tensor",
+    "__rshift__.Scalar",
+)
+def shifted_right(self: Tensor, other: Tensor | int) -> Tensor:
+    return _binary(paddle.bitwise_right_shift, self, other)

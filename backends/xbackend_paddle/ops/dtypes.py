@@ -84,6 +84,9 @@ def _filled(size: Sequence[int], value: Tensor | float, dtype: str) -> Tensor:
         return paddle.full(list(size), bool(value), dtype)
     if value != value:  # `paddle.jit.load` cannot read a constant that is NaN
         return paddle.full(list(size), math.inf, dtype) * 0.0
+    if dtype == "int64" and abs(value) > 2**53:  # an exported program keeps a constant as a double
+        high, low = [_filled(size, part, dtype) for part in divmod(int(value), 2**32)]
+        return high * _filled([], 2**32, dtype) + low
     return paddle.full(list(size), int(value) if dtype in _INTEGERS else value, dtype)
 
 

@@ -155,3 +155,12 @@ def _flat(steps: Tensor, x: Tensor) -> Tensor:
 
 def _whole(x: Tensor) -> Tensor:
     return x.astype("int64").astype(x.dtype)
+
+
+def _trained_together(tensors: list[Tensor]) -> list[Tensor]:
+    """The same values, for a kernel whose backward pass fails unless all take a gradient."""
+    trained = [x for x in tensors if not x.stop_gradient]
+    if len(trained) in (0, len(tensors)):
+        return tensors
+    nothing = zero(trained[-1].flatten()[:1])
+    return [x + nothing if x.stop_gradient else x for x in tensors]

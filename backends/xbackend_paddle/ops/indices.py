@@ -109,9 +109,14 @@ def nonzero(self: Tensor) -> Tensor:
     return found if _rank(self) else zeros([_shape(found)[0], 0], "int64")
 
 
-@aten("nonzero_numpy", "where")
-def nonzero_by_axis(self: Tensor = None, condition: Tensor = None) -> list[Tensor]:
-    return _spelled_out([_vector_at_least(_cast(condition if self is None else self, "bool"))])
+@aten("nonzero_numpy")
+def nonzero_by_axis(self: Tensor) -> list[Tensor]:
+    return _spelled_out([_vector_at_least(_cast(self, "bool"))])
+
+
+@aten("where")
+def where_true(condition: Tensor) -> list[Tensor]:
+    return nonzero_by_axis(condition)
 
 
 @aten("masked_select")

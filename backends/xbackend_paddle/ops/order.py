@@ -21,10 +21,11 @@ from xbackend_paddle.ops.factories import arange, new_zeros
 from xbackend_paddle.ops.indices import gather
 from xbackend_paddle.ops.logic import clamp, eq, ge, isnan, le, masked_fill, where
 from xbackend_paddle.ops.marker import aten
+from xbackend_paddle.ops.pieces import narrow
 from xbackend_paddle.ops.reductions import _axes, _reduced, amax, amin, any_true, cumsum
 from xbackend_paddle.ops.scatters import index_add
 from xbackend_paddle.ops.shapes import flatten, reshape, view_as
-from xbackend_paddle.ops.sizes import _axis, _vector_at_least
+from xbackend_paddle.ops.sizes import _axis, _shape, _vector_at_least
 
 
 def _position(kernel: Callable[..., Tensor], x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
@@ -124,11 +125,30 @@ def repeated_positions(repeats: Tensor, output_size: int | None = None) -> Tenso
     return _cast(paddle.searchsorted(ends, places, right=True), _dtype(repeats))
 
 
+def _running(kernel: Callable[..., Tensor], x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    if _rank(x) == 0:
+        return x, _cast(0, "int64")
+    return _with_values(x, dim, kernel(_wide(detach(x)), _axis(x, dim))[1])
+
+
 @aten("cummax")
 def cummax(self: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    return _running(paddle.cummax, self, dim)
+
+
+@aten("cummin")
+def cummin(self: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    return _running(paddle.cummin, self, dim)
+
+
+@aten("median.dim")
+def median_along(self: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The lower of two middle values, or a NaN if there is one."""
     if _rank(self) == 0:
         return self, _cast(0, "int64")
-    return _with_values(self, dim, paddle.cummax(_wide(detach(self)), _axis(self, dim))[1])
+    middle = narrow(argsort(self, dim), dim, (_shape(self)[dim] - 1) // 2, 1)
+    places = where(any_true(isnan(self), dim, True), argmax(self, dim, True), middle)
+    return _with_values(self, dim, places, keepdim)
 
 
 @aten("bincount")

@@ -238,3 +238,9 @@ def _plain_attention(
     if bias is not None:
         scores = scores + bias
     return matmul(dropout(F.softmax(scores, -1), p, True), value)
+
+
+@aten("bilinear")
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = einsum("...i,oij,...j->...o", [input1, weight, input2])
+    return product if bias is None else add(product, bias)

@@ -9,7 +9,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor, _C_ops
 
-from xbackend_paddle.ops.factories import new_zeros, zero, zeros
+from xbackend_paddle.ops.factories import _trained_together, new_zeros, zeros
 from xbackend_paddle.ops.marker import aten
 from xbackend_paddle.ops.noise import dropout
 from xbackend_paddle.ops.pieces import cat, chunk, sliced, stack, unbind
@@ -26,12 +26,7 @@ def _fused_layer(
     for cell in cells:
         weights.extend(cell[2:] or [new_zeros(x, [_shape(cell[0])[0]]) for _ in range(2)])
     inputs, size, count = _shape(weights[0])[1], _shape(weights[1])[1], len(states)
-    given = [x, *states, *weights]
-    # The kernel's backward pass needs every input to take a gradient, if any does.
-    trained = [each for each in given if not each.stop_gradient]
-    if 0 < len(trained) < len(given):
-        nothing = zero(trained[-1].flatten()[:1])
-        given = [each + nothing if each.stop_gradient else each for each in given]
+    given = _trained_together([x, *states, *weights])
     tensors = [given[0], given[1 : 1 + count], given[1 + count :], None, zeros([1], "uint8")]
     kernel: Callable[..., Any] = _C_ops.rnn
     output, _, last = kernel(*tensors, 0.0, len(cells) == 2, inputs, size, 1, mode, 0, False)
