@@ -27,6 +27,10 @@ def collate(converter: Converter, samples: list[Any], path: Path = ()) -> Any:
         return numbers_to_array(samples, kinds, render("sample", path))
     if kinds in ({tuple}, {dict}):
         return _collate_containers(converter, samples, path)
+    if len(kinds) == 1 and (owner := converter.owner(samples[0])):
+        stacked = owner.hooks.xb_stack(tensors=samples)
+        if stacked is not None:
+            return stacked
     examples = {type(sample): sample for sample in samples}.values()
     numeric = [
         isinstance(e, _NUMBERS) or is_numeric_array(e) or bool(converter.owner(e)) for e in examples

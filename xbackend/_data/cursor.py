@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xbackend._base.arguments import whole_number
@@ -22,7 +22,9 @@ class Cursor:
         epoch: The epoch of the current pass, or of the next one.
         position: The global samples that have been handed out in this epoch.
         start: Where the next pass begins.
-        is_restored: Whether it came from a state, and no batch has been taken since.
+        is_restored: Whether it came from a state, and no more than a look has been taken since.
+        fingerprint: Of a stream's items up to `position`.
+        start_fingerprint: Of those up to `start`.
     """
 
     seed: int | None
@@ -30,15 +32,22 @@ class Cursor:
     position: int = 0
     start: int = 0
     is_restored: bool = False
+    fingerprint: str | None = None
+    start_fingerprint: str | None = None
 
-    def begin(self, epoch: int) -> None:
-        """Go to the beginning of `epoch`."""
-        self.epoch, self.position, self.start, self.is_restored = epoch, 0, 0, False
+    def at_start(self) -> Cursor:
+        """Return the cursor of a pass that begins now."""
+        return replace(self, position=self.start, fingerprint=self.start_fingerprint)
+
+    def next_epoch(self) -> Cursor:
+        """Return the beginning of the epoch after this one."""
+        return Cursor(self.seed, self.epoch + 1)
 
     def stored(self, facts: Mapping[str, Any]) -> dict[str, Any]:
         """Return the state, with the `facts` that give the position its meaning."""
         place = {"epoch": self.epoch, "position": self.position, "seed": self.seed}
-        return {"version": STATE_VERSION, **place, **facts}
+        optional = {} if self.fingerprint is None else {"fingerprint": self.fingerprint}
+        return {"version": STATE_VERSION, **place, **facts, **optional}
 
     @classmethod
     def restored(cls, state: Any, facts_at: Callable[[Cursor], Mapping[str, Any]]) -> Cursor:
@@ -52,7 +61,8 @@ class Cursor:
                 f"up to {STATE_VERSION}. Upgrade xbackend."
             )
         epoch, position = (whole_number(key, state[key]) for key in ("epoch", "position"))
-        cursor = cls(check_seed(state["seed"]), epoch, position, position, is_restored=True)
+        mark = None if state.get("fingerprint") is None else str(state["fingerprint"])
+        cursor = cls(check_seed(state["seed"]), epoch, position, position, True, mark, mark)
         for name, now in facts_at(cursor).items():
             if state.get(name) != now:
                 raise InvalidValueError(

@@ -27,7 +27,9 @@ class _Adapter:
         return as_dataset, (self.xb, self.source)
 
 
-class _Indexed(_Adapter):
+class Indexed(_Adapter):
+    """What `as_dataset` makes of an indexed source."""
+
     def __len__(self) -> int:
         return len(self.source)
 
@@ -43,13 +45,16 @@ class _Stream(_Adapter):
 
 @functools.cache
 def _adapter_type(native: type, indexed: bool) -> type:
-    return type(native.__name__, (_Indexed if indexed else _Stream, native), {})
+    return type(native.__name__, (Indexed if indexed else _Stream, native), {})
 
 
 def as_dataset(xb: Backend, source: Any) -> Any:
     """Return `source` as a native Dataset or IterableDataset, for a native DataLoader. Local.
 
     A stream is not split by this: pass it through `shard` first.
+
+    >>> isinstance(xbackend.as_dataset(xb, [1, 2, 3]), torch.utils.data.Dataset)
+    True
     """
     runtime_of(xb).require("data")
     require_iterable("source", source)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import random
+import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -14,6 +17,12 @@ from xbackend._backend import Backend, runtime_of
 from xbackend._base.seeds import generator_seeds
 
 _LEGACY: Any = np.random.mtrand
+_IN_A_THREAD = (
+    "This Loader is iterated in a background thread, where it seeds the global random generators "
+    "for the dataset. All threads share those, so the training loop's draws and the dataset's will "
+    "mix, and neither will repeat in another run. Iterate in the training loop's thread, and let "
+    "num_workers do the prefetching. If this is that thread, call xb.seed() in it."
+)
 
 
 def _with_stateless_generator(call: Callable[[], Any]) -> Any:
@@ -27,12 +36,22 @@ def _with_stateless_generator(call: Callable[[], Any]) -> Any:
         legacy._bit_generator = own
 
 
+def is_loop_thread(xb: Backend) -> bool:
+    """Tell whether this thread is the training loop's, and so has the generators to itself."""
+    return threading.get_ident() in (threading.main_thread().ident, runtime_of(xb).seed_thread)
+
+
 class Generators:
     """Python's, numpy's and the framework's CPU generator."""
 
     def __init__(self, xb: Backend) -> None:
+        self._xb = xb
         self._host = runtime_of(xb).hooks.xb_host_generator()
-        self._scratch = np.random.MT19937(0)
+        self._has_warned = False
+
+    @functools.cached_property
+    def _scratch(self) -> np.random.MT19937:
+        return np.random.MT19937(0)
 
     def seed(self, key: bytes, counter: int = 0) -> None:
         """Seed all three from a key and a position."""
@@ -57,6 +76,9 @@ class Generators:
     @contextmanager
     def borrowed(self, key: bytes | None = None) -> Iterator[None]:
         """Put the generators back after a block, in which they are seeded from `key` if given."""
+        if not self._has_warned and not is_loop_thread(self._xb):
+            self._has_warned = True
+            warnings.warn(_IN_A_THREAD, RuntimeWarning, stacklevel=3)
         python, host = random.getstate(), self._host.get_state()
         # Copying numpy's state is slow, so its bit generator is set aside whole instead. That
         # drops the spare normal value which it may hold, so that is saved apart.

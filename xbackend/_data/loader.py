@@ -2,40 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 from xbackend._backend import Backend, runtime_of
 from xbackend._base.arguments import one_of, whole_number
-from xbackend._base.errors import ExecutionError, InvalidTypeError, InvalidValueError
-from xbackend._base.seeds import check_seed, digest
-from xbackend._data import order
+from xbackend._base.errors import InvalidTypeError, InvalidValueError
+from xbackend._base.seeds import check_seed
 from xbackend._data.cursor import Cursor
 from xbackend._data.datasets import is_indexed
-from xbackend._data.generators import Generators
-from xbackend._data.readers import (
-    Feed,
-    IndexedReader,
-    Read,
-    Reader,
-    ShardedReader,
-    SplittingReader,
-)
-from xbackend._data.samplers import SampledEpoch
-from xbackend._data.shards import Shard, refuse_iterator_in_workers, require_iterable, tell_epoch
-from xbackend._data.share_checks import claim_order, expect_own_streams, expect_same_stream
-from xbackend._data.streams import in_lockstep, until_all_end
-from xbackend._data.workers import read_here, read_in_workers
+from xbackend._data.pipeline import Pipeline
+from xbackend._data.progress import Pass, Progress
+from xbackend._data.settings import DEFAULT_PREFETCH, Settings, refuse_columns, switch
+from xbackend._data.shards import Shard, group_of, require_iterable
 
 
 class Loader:
     """Batches of native tensors, in an order that depends only on the seed and the epoch.
 
     Iterating is local, but for a `sharded=True` stream, where the ranks agree at each step on
-    whether to go on. A full pass advances `epoch`; a pass that is left early starts over.
+    whether to go on. A pass that gave every batch advances `epoch`; one that is left earlier starts
+    over. A pass inside another leaves the outer one's epoch and position alone.
 
     Args:
         xb: The backend.
@@ -54,6 +43,16 @@ class Loader:
         num_workers: The number of the framework's worker processes; 0 reads in this one.
         collate: From a list of samples to a nest, whose arrays become tensors.
         device: Where batches go; `xb.device` by default.
+        persistent_workers: Whether the workers stay from pass to pass, until the loader is dropped.
+            They keep their copy of the dataset, whose `set_epoch` they call.
+        prefetch: The number of batches that each worker reads ahead.
+        pin_memory: Whether batches go through page-locked memory, so that the next batch's copy to
+            the device overlaps the step. None does so where the device has such memory.
+        group: The ranks that share the data, as a `Group` or a native group; all by default.
+
+    >>> loader = xbackend.Loader(xb, np.arange(5), global_batch_size=3)
+    >>> [(batch.tolist(), loader.padding) for batch in loader]
+    [([0, 1, 2], 0), ([3, 4, 0], 1)]
     """
 
     def __init__(
@@ -72,6 +71,10 @@ class Loader:
         num_workers: int = 0,
         collate: Callable[[list[Any]], Any] | None = None,
         device: object = None,
+        persistent_workers: bool = False,
+        prefetch: int = DEFAULT_PREFETCH,
+        pin_memory: bool | None = None,
+        group: object = None,
     ) -> None:
         if not isinstance(xb, Backend):
             raise InvalidTypeError(
@@ -79,220 +82,145 @@ class Loader:
             )
         runtime_of(xb).require("data")
         require_iterable("dataset", dataset)
-        self._xb = xb
-        self._indexed = is_indexed(dataset)
-        # Splitting a shard's source here gives each rank the same items, and needs no talking.
-        self._dataset: Any = dataset.source if isinstance(dataset, Shard) else dataset
-        self._sharded = sharded and not isinstance(dataset, Shard)
-        self._tail = one_of("tail", tail, ("pad", "drop", "exact"))
-        self._num_workers = whole_number("num_workers", num_workers)
-        self._cursor = Cursor(None if seed is None else check_seed(seed))
-        self._shuffle, self._seed_samples = bool(shuffle), bool(seed_samples)
-        self._collate, self._sampler = collate, batch_sampler
-        self._device = None if device is None else runtime_of(xb).placement.target(device)
+        refuse_columns(dataset)
         sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size}
         given = {name: size for name, size in sizes.items() if size is not None}
         if len(given) + (batch_sampler is not None) != 1:
             raise InvalidValueError(
                 "Pass exactly one of batch_size, global_batch_size and batch_sampler."
             )
-        self._size = sum(whole_number(name, size, 1) for name, size in given.items())
-        self._is_global = global_batch_size is not None
-        self._refuse_conflicts()
-        self._continuous = False  # whether every pass goes on from the last, also across epochs
-        self._sampled: SampledEpoch | None = None
-        self._iterator_used = False
+        settings = Settings(
+            xb=xb,
+            # Splitting a shard's source here gives each rank the same items, and needs no talking.
+            dataset=dataset.source if isinstance(dataset, Shard) else dataset,
+            indexed=is_indexed(dataset),
+            sharded=switch("sharded", sharded) and not isinstance(dataset, Shard),
+            size=sum(whole_number(name, size, 1) for name, size in given.items()),
+            is_global=global_batch_size is not None,
+            sampler=batch_sampler,
+            shuffle=switch("shuffle", shuffle),
+            seed_samples=switch("seed_samples", seed_samples),
+            tail=one_of("tail", tail, ("pad", "drop", "exact")),
+            num_workers=whole_number("num_workers", num_workers),
+            collate=collate,
+            device=None if device is None else runtime_of(xb).placement.target(device),
+            persistent_workers=switch("persistent_workers", persistent_workers),
+            prefetch=whole_number("prefetch", prefetch, 1),
+            pin_memory=None if pin_memory is None else switch("pin_memory", pin_memory),
+            group=group_of(xb, dataset, group),
+        )
+        settings.check()
+        self._pipeline = Pipeline(settings)
+        self._progress = Progress(Cursor(None if seed is None else check_seed(seed)))
 
-    def _refuse_conflicts(self) -> None:
-        self._split()
-        if self._collate is not None and not callable(self._collate):
-            raise InvalidTypeError(f"collate must be a function, not {self._collate!r}.")
-        if self._sampler is not None:
-            require_iterable("batch_sampler", self._sampler)
-            if self._shuffle:
-                raise InvalidValueError("batch_sampler decides the order. Leave shuffle out.")
-        if self._indexed and self._sharded:
-            raise InvalidValueError(
-                "sharded=True is for streams. Pass the whole indexed dataset, which is split here."
-            )
-        if not self._indexed:
-            if self._shuffle or self._sampler is not None:
-                raise InvalidValueError(
-                    "shuffle and batch_sampler need a dataset with __len__ and __getitem__. "
-                    "Let a stream shuffle itself."
-                )
-            if self._num_workers:
-                refuse_iterator_in_workers(self._dataset)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        own = vars(self)
+        own.update(state)
+        if "_pipeline" not in own:  # the first release kept everything in attributes of the loader
+            names = [field.name for field in dataclasses.fields(Settings)]
+            settings = Settings(**{n: own.pop(f"_{n}") for n in names if f"_{n}" in own})
+            self._pipeline = Pipeline(settings, own.pop("_sampled"), own.pop("_iterator_used"))
+            self._progress = Progress(own.pop("_cursor"), own.pop("_continuous"))
 
     @property
     def epoch(self) -> int:
         """The epoch of the current pass, or of the next one."""
-        return self._cursor.epoch
+        return self._progress.cursor.epoch
+
+    @property
+    def padding(self) -> int:
+        """How many samples at the end of this rank's latest batch are repeats."""
+        return self._progress.padding
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass start `epoch`. Local.
 
         Straight after `load_state_dict`, naming the restored epoch keeps the restored position.
+
+        >>> loader = xbackend.Loader(xb, range(8), 4, shuffle=True)
+        >>> loader.set_epoch(3)
+        >>> loader.epoch
+        3
         """
-        epoch = whole_number("epoch", epoch)
-        if epoch != self.epoch or not self._cursor.is_restored:
-            self._cursor.begin(epoch)
+        self._progress.choose_epoch(whole_number("epoch", epoch))
 
     def __len__(self) -> int:
         """Return this rank's number of batches in a whole epoch."""
-        if self._sampler is not None:
-            batches = self._sampled_epoch(self._cursor).batches
-            return sum(1 for _ in order.sampled_steps(self._split(), batches, 0))
-        if not self._sharded and isinstance(self._dataset, Sized):
-            try:
-                return self._split().steps(len(self._dataset))
-            except (RuntimeError, TypeError):  # Paddle's IterableDataset has a __len__ that raises
-                if self._indexed:
-                    raise
-        raise InvalidTypeError("A Loader over a stream has no length. Count its batches instead.")
+        has_sampler = self._pipeline.settings.sampler is not None
+        return self._pipeline.steps(self._seeded() if has_sampler else self._progress.cursor)
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        if self._continuous:
-            self._hold()
+        progress = self._progress
+        holds = progress.holds
         while True:
-            cursor, start = self._cursor, self._cursor.start
-            yield from self._pass(cursor)
+            self._seeded()
+            run = progress.open(holds)
+            runs_on = progress.continuous and run.cursor.start > 0
+            yield from self._batches(run)
             # A restore in the middle of a pass, such as a rollback, takes effect at the next batch.
-            if cursor is self._cursor and not (self._continuous and start):
+            if not (runs_on or progress.is_outdated(run)):
                 return
 
+    def _batches(self, run: Pass) -> Iterator[Any]:
+        progress, pipeline = self._progress, self._pipeline
+        ran_out = False
+        try:
+            with closing(pipeline.batches(run.cursor)) as batches:
+                for batch, read, is_last in batches:
+                    if is_last and run.holds:  # the ranks must be left in the same epoch
+                        is_last = not pipeline.others_may_go_on(run.cursor, read.end)
+                    progress.give(run, read, is_last)
+                    yield batch
+                    if progress.is_outdated(run):
+                        return
+            ran_out = True
+        finally:
+            progress.close(run, ran_out)
+
     def state_dict(self) -> dict[str, Any]:
-        """Return where this loader stands, in global samples, as JSON values. Local."""
-        self._seed(self._cursor)
-        return self._cursor.stored(self._facts(self._cursor))
+        """Return where this loader stands, in global samples, as JSON values. Local.
+
+        >>> loader = xbackend.Loader(xb, range(8), 2)
+        >>> for batch in loader:
+        ...     break
+        >>> loader.state_dict()["position"]
+        2
+        """
+        self._progress.warn_if_ahead()
+        cursor = self._seeded()
+        return cursor.stored(self._pipeline.facts(cursor))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`, at any world size, with its seed. Local."""
-        self._cursor = Cursor.restored(state, self._facts)
+        """Go on from `state`, at any world size, with its seed. Local.
 
-    def _facts(self, cursor: Cursor) -> dict[str, Any]:
-        """Return what must stay the same for a position to keep its meaning."""
-        split, begun = self._split(), cursor.position > 0
-        readers = [split.world_size, max(self._num_workers, 1), split.size]
-        sampled = self._sampler is not None and begun
-        return {
-            "dataset_length": len(self._dataset) if self._indexed else None,
-            "shuffle": self._shuffle,
-            "sampler_order": self._sampled_epoch(cursor).fingerprint if sampled else None,
-            "ranks_workers_and_batch": readers if self._sharded and begun else None,
-        }
+        >>> loader, resumed = (xbackend.Loader(xb, range(4), 2) for _ in range(2))
+        >>> for batch in loader:
+        ...     break
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [tensor([2, 3])]
+        """
+        self._progress.restore(Cursor.restored(state, self._pipeline.facts))
 
-    def _hold(self) -> None:
-        """Make the next pass go on from here."""
-        self._cursor.start = self._cursor.position
+    _continuous = property(fset=lambda self, _: make_continuous(self))  # for check_resume
 
-    def _leave_finished_epoch(self) -> None:
-        """Go on to the next epoch if this one is known to have no step left for any rank."""
-        cursor, split = self._cursor, self._split()
-        if self._sampler is not None:
-            left = sum(map(len, self._sampled_epoch(cursor).batches)) - cursor.position
-        elif self._indexed:
-            left = split.kept(min(len(self._dataset) - cursor.position, split.size))
-        else:
-            return
-        if not left:
-            cursor.begin(cursor.epoch + 1)
-
-    def _seed(self, cursor: Cursor) -> int:
+    def _seeded(self) -> Cursor:
+        """Return the cursor, whose seed is settled when it is first needed."""
+        cursor = self._progress.cursor
         if cursor.seed is None:
-            cursor.seed = runtime_of(self._xb).seed or 0
-        return cursor.seed
+            cursor.seed = runtime_of(self._pipeline.settings.xb).seed or 0
+        return cursor
 
-    def _split(self) -> order.Split:
-        rank, world_size = runtime_of(self._xb).identity.rank_and_size()
-        if self._is_global and self._size % world_size:
-            lower = self._size - self._size % world_size
-            raise InvalidValueError(
-                f"global_batch_size={self._size} cannot be split over {world_size} processes. "
-                f"Use a multiple of {world_size}, such as {lower or world_size}."
-            )
-        size = self._size if self._is_global else self._size * world_size
-        return order.Split(rank, world_size, size, self._tail, self._is_global)
 
-    def _sampled_epoch(self, cursor: Cursor) -> SampledEpoch:
-        assert self._sampler is not None
-        key = digest("sampler", self._seed(cursor), cursor.epoch)
-        if self._sampled is None or self._sampled.key != key:
-            self._use_once("batch_sampler", self._sampler)
-            generators, length = Generators(self._xb), len(self._dataset)
-            self._sampled = SampledEpoch(self._sampler, generators, key, cursor.epoch, length)
-        return self._sampled
-
-    def _use_once(self, name: str, source: object) -> None:
-        if isinstance(source, Iterator):
-            if self._iterator_used:
-                raise ExecutionError(
-                    f"{name} is a {type(source).__name__}, which cannot restart for another pass. "
-                    "Pass a list, or an object whose __iter__ starts afresh."
-                )
-            self._iterator_used = True
-
-    def _pass(self, cursor: Cursor) -> Iterator[Any]:
-        xb, epoch = self._xb, cursor.epoch
-        fresh = self._collate is None or self._num_workers  # or the dataset may hold its arrays
-        converter = runtime_of(xb).converter
-        convert = converter.adopt_batch if fresh else partial(converter.to_tensor, numbers=False)
-        with closing(self._reads(cursor)) as reads:
-            for read in reads:
-                batch = xb.move(convert(read.batch), self._device)
-                if cursor.epoch == epoch:
-                    cursor.position, cursor.is_restored = read.end, False
-                yield batch
-                if cursor is not self._cursor:
-                    return
-        if cursor.epoch == epoch:
-            cursor.begin(epoch + 1)
-
-    def _reads(self, cursor: Cursor) -> Generator[Read, None, None]:
-        split, workers = self._split(), self._num_workers
-        key = digest("samples", self._seed(cursor), cursor.epoch)
-        with Generators(self._xb).borrowed(key):
-            tell_epoch(self._dataset, cursor.epoch)
-        reader, tasks = self._work(Feed(self._xb, self._dataset, self._collate, key), cursor)
-        reads = read_in_workers(reader, tasks, workers) if workers else read_here(reader, tasks)
-        with closing(reads):
-            if self._sharded:
-                own = expect_own_streams(self._xb, until_all_end(reads, workers or 1), cursor.epoch)
-                yield from in_lockstep(self._xb, own, split, cursor.start)
-            else:
-                claim_order(self._xb, self._order_in_words(cursor))
-                yield from expect_same_stream(self._xb, until_all_end(reads, 1))
-
-    def _order_in_words(self, cursor: Cursor) -> str:
-        """Name all that decides which samples a pass puts into which global batch."""
-        words = [f"{len(self._dataset)} samples" if self._indexed else "a stream"]
-        if self._sampler is not None:
-            words.append(f"in the batch_sampler's order {self._sampled_epoch(cursor).fingerprint}")
-        else:
-            words.append(f"in global batches of {self._split().size}")
-        if self._shuffle:
-            words.append(f"shuffled by seed {cursor.seed} in epoch {cursor.epoch}")
-        return " ".join(words)
-
-    def _work(self, source: Feed, cursor: Cursor) -> tuple[Reader, Iterator[Any]]:
-        """Return who reads this pass, and its tasks."""
-        split, start = self._split(), cursor.start
-        if not self._indexed:
-            self._use_once("The dataset", self._dataset)
-            if self._sharded:
-                return ShardedReader(source, split), itertools.count()
-            return SplittingReader(source, split, start), itertools.count()
-        reader = IndexedReader(source, self._seed_samples)
-        if self._sampler is not None:
-            return reader, order.sampled_steps(split, self._sampled_epoch(cursor).batches, start)
-        length, seed = len(self._dataset), self._seed(cursor)
-        shuffled = order.permutation(length, seed, cursor.epoch) if self._shuffle else None
-        return reader, order.regular_steps(split, length, shuffled, start)
+def progress_of(loader: Loader) -> Progress:
+    """Return the inside of a loader. It is the only way in."""
+    return loader._progress  # noqa: SLF001
 
 
 def make_continuous(loader: Loader) -> None:
     """Make every pass of `loader` go on from its last batch, also across epochs."""
-    loader._continuous = True  # noqa: SLF001
+    progress = progress_of(loader)
+    progress.holds = progress.continuous = True

@@ -2,22 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import bisect
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from xbackend._base.errors import InvalidValueError
 from xbackend._base.seeds import digest
 
 _CHUNK = 1 << 16
+_SURELY_FITS = 1 << 24  # indices
+
+
+def _free_bytes() -> float:
+    """Return the memory that Linux would let this process use; elsewhere, infinity."""
+    limits = [math.inf]
+    for file, pattern, unit in (
+        ("/proc/meminfo", r"MemAvailable:\s+(\d+)", 1024),
+        ("/sys/fs/cgroup/memory.max", r"\d+", 1),
+        ("/sys/fs/cgroup/memory/memory.limit_in_bytes", r"\d+", 1),
+    ):
+        with suppress(OSError):
+            limits += [int(found) * unit for found in re.findall(pattern, Path(file).read_text())]
+    return min(limits)
+
+
+def _room_for(length: int) -> NDArray[np.uint64]:
+    # Linux grants more than it has, and kills the process once that is written to.
+    if length < _SURELY_FITS or 8 * length < _free_bytes():
+        with suppress(MemoryError, ValueError):
+            return np.empty(length, np.uint64)
+    raise InvalidValueError(
+        f"The dataset is too long to shuffle in memory: the order of its {length:,} samples takes "
+        f"{8 * length / 1e9:,.1f} GB in each process. Leave shuffle out, give the dataset a "
+        "smaller __len__ for each epoch, or read it as a stream that shuffles its files."
+    )
 
 
 def permutation(length: int, seed: int, epoch: int) -> NDArray[np.uint64]:
     """Sort the indices by their SplitMix64 hash, which no version of numpy can change."""
     key = np.uint64(int.from_bytes(digest("order", seed, epoch)[:8], "little"))
     low_bits = np.uint64((1 << max(length - 1, 1).bit_length()) - 1)
-    packed = np.empty(length, np.uint64)  # the hash above the index, so one array does it all
+    packed = _room_for(length)  # the hash above the index, so one array does it all
     for start in range(0, length, _CHUNK):
         indices = np.arange(start, min(start + _CHUNK, length), dtype=np.uint64)
         mixed = key + indices * np.uint64(0x9E3779B97F4A7C15)
@@ -57,33 +89,57 @@ class Split(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One rank's share of a global batch, and the global position after that batch."""
+    """One rank's share of a global batch.
 
-    indices: list[int]
+    Attributes:
+        indices: The samples to read.
+        positions: Their places in the order, from which their draws are seeded.
+        end: The global position after the batch.
+        padding: How many of the last indices are repeats.
+        is_last: Whether this rank has no later step in the epoch.
+    """
+
+    indices: NDArray[np.int64]
     positions: Sequence[int]
     end: int
+    padding: int
+    is_last: bool
 
 
 def regular_steps(
     split: Split, length: int, order: NDArray[np.uint64] | None, start: int
 ) -> Iterator[Step]:
     """Cut an order into batches from `start` on. Padding goes round to the order's beginning."""
-    for first in range(start, length, split.size):
-        count = min(split.size, length - first)
-        if positions := split.own(first, count):
-            wrapped = np.arange(positions.start, positions.stop, positions.step) % length
-            indices = wrapped if order is None else order[wrapped]
-            yield Step(indices.tolist(), positions, first + count)
+    signed = None if order is None else order.view(np.int64)
+    size, stride = split.size, split.world_size
+    for first in range(start, length, size):
+        end = min(first + size, length)
+        if positions := split.own(first, end - first):
+            if signed is not None and positions.stop <= length:
+                indices, padding = signed[positions.start : positions.stop : stride], 0
+            else:
+                indices = np.arange(positions.start, positions.stop, stride) % length
+                indices = indices if signed is None else signed[indices]
+                padding = len(positions) - len(range(positions.start, end, stride))
+            is_last = length - end < size and not split.own(end, length - end)
+            yield Step(indices, positions, end, padding, is_last)
 
 
-def sampled_steps(split: Split, batches: Iterable[NDArray[np.int64]], start: int) -> Iterator[Step]:
-    """Split a sampler's global batches from `start` on. Padding repeats the batch's own samples."""
-    end = 0
-    for batch in batches:
-        first, end = end, end + len(batch)
-        offsets = split.own(0, len(batch))
-        if first >= start and offsets:
-            indices = [int(batch[offset % len(batch)]) for offset in offsets]
+def sampled_steps(
+    split: Split, batches: Sequence[NDArray[np.int64]], bounds: Sequence[int], start: int
+) -> Iterator[Step]:
+    """Split a sampler's global batches from `start` on. Padding repeats the batch's own samples.
+
+    `bounds` has the position of each batch, and then that of the end.
+    """
+    backwards = reversed(range(len(batches)))
+    last = next((number for number in backwards if split.own(0, len(batches[number]))), -1)
+    for number in range(bisect.bisect_left(bounds, start), last + 1):
+        batch, first = batches[number], bounds[number]
+        count = len(batch)
+        if offsets := split.own(0, count):
+            indices = batch[np.arange(offsets.start, offsets.stop, offsets.step) % count]
             # A repeat gets a position far beyond the order's, and so an augmentation of its own.
-            positions = [first + o if o < len(batch) else (1 << 62) + first + o for o in offsets]
-            yield Step(indices, positions, end)
+            positions = [first + o if o < count else (1 << 62) + first + o for o in offsets]
+            padding = int(offsets[-1] >= count)
+            yield Step(indices, positions, first + count, padding, number == last)

@@ -2,191 +2,226 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from xbackend._backend import Backend, runtime_of
-from xbackend._base.errors import InvalidValueError, XBackendError
-from xbackend._base.nests import flatten
+from xbackend._base.errors import InvalidValueError
 from xbackend._base.seeds import digest
+from xbackend._data import fingerprints, hugging_face
 from xbackend._data.collation import collate
 from xbackend._data.failures import located
 from xbackend._data.generators import Generators
 from xbackend._data.order import Split, Step
-from xbackend._data.shards import loader_is_splitting
-from xbackend._runtime.conversion import is_numeric_array
+from xbackend._data.shards import Reading, reading
+from xbackend._data.tables import table_of
 
 
 class Read(NamedTuple):
-    """A batch of arrays, the global position after it, and a checksum of how a stream began."""
+    """A batch of arrays, and what its reader knows about it.
+
+    Attributes:
+        batch: The nest of arrays.
+        end: The global position after it.
+        padding: How many of its last samples are repeats.
+        is_last: Whether it is known to be this rank's last of the epoch.
+        beginning: In a reader's first batch of a stream, a checksum of how that began.
+        fingerprint: Of a stream up to `end`.
+        replayed: Of a stream up to where the pass began.
+    """
 
     batch: Any
     end: int
+    padding: int = 0
+    is_last: bool = False
     beginning: int | None = None
+    fingerprint: str | None = None
+    replayed: str | None = None
 
 
 class Feed(NamedTuple):
-    """What a pass reads. `key` stands for the seed and the epoch."""
+    """What a worker needs for every pass."""
 
     xb: Backend
     dataset: Any
     collate: Callable[[list[Any]], Any] | None
+    seed_samples: bool
+
+
+class Course(NamedTuple):
+    """What is particular to one pass. `key` stands for the seed and the epoch."""
+
+    reader: type[Reader]
     key: bytes
+    epoch: int
+    split: Split
+    start: int
 
 
 class Reader:
-    """Reads one pass. It reseeds the generators, so its caller keeps them if it needs them."""
+    """Reads one pass, as one of `workers`.
 
-    generators: Generators
+    Attributes:
+        draws: Whether `read` reseeds the generators, so that a caller who needs them keeps them.
+    """
 
-    def __init__(self, source: Feed) -> None:
-        self.source = source
+    draws = True
 
-    def start(self, worker: int) -> None:
-        """Get ready, in the process that will read."""
-        self.generators = Generators(self.source.xb)
+    def __init__(self, feed: Feed, course: Course, worker: int, workers: int) -> None:
+        self.feed, self.course = feed, course
+        self.worker, self.workers = worker, workers
+        self.runtime = runtime_of(feed.xb)
+
+    @functools.cached_property
+    def generators(self) -> Generators:
+        """The generators that the dataset draws from."""
+        return Generators(self.feed.xb)
 
     def read(self, task: Any) -> Read | None:
         """Do one task; None means that the stream has ended."""
         raise NotImplementedError
 
-    def _collated(self, samples: list[Any], which: object) -> Any:
-        xb, _, custom, _ = self.source
+    def _collated(self, samples: list[Any], which: Any) -> Any:
+        custom = self.feed.collate
         try:
-            return collate(runtime_of(xb).converter, samples) if custom is None else custom(samples)
+            return collate(self.runtime.converter, samples) if custom is None else custom(samples)
         except Exception as error:
-            raise located(error, f"Collating samples {which}") from error
+            raise located(error, f"Collating samples {list(map(int, which))}")  # noqa: B904
 
 
 class IndexedReader(Reader):
     """Reads the samples that each `Step` names."""
 
-    def __init__(self, source: Feed, seed_samples: bool) -> None:
-        super().__init__(source)
-        self._seed_samples = seed_samples
+    def __init__(self, feed: Feed, course: Course, worker: int, workers: int) -> None:
+        super().__init__(feed, course, worker, workers)
+        self._table = table_of(self.runtime, feed.dataset)
+        self.draws = self._table.draws or feed.collate is not None
 
     def read(self, task: Step) -> Read:
-        _, dataset, _, key = self.source
-        seed = self.generators.seed
-        samples = []
-        index = None
-        try:
-            if self._seed_samples:
-                for index, position in zip(task.indices, task.positions, strict=True):
-                    seed(key, position)
-                    samples.append(dataset[index])
-            else:
-                seed(key, task.positions[0])
-                for index in task.indices:
-                    samples.append(dataset[index])
-        except Exception as error:
-            raise located(error, f"Reading the sample at index {index}") from error
-        return Read(self._collated(samples, task.indices), task.end)
+        batch = self._table.batch(task.indices) if self.feed.collate is None else None
+        if batch is None:
+            batch = self._collated(self._samples(task), task.indices)
+        return Read(batch, task.end, task.padding, task.is_last)
+
+    def _samples(self, task: Step) -> list[Any]:
+        table, key = self._table, self.course.key
+        if table.draws and self.feed.seed_samples:
+            seedings = map(self.generators.seed, itertools.repeat(key), task.positions)
+            return table.one_by_one(task.indices, seedings.__next__)
+        if self.draws:
+            # `collate` goes on from the last seeding, which no sample of this table has drawn from.
+            self.generators.seed(key, task.positions[-1 if self.feed.seed_samples else 0])
+        return table.rows(task.indices)
 
 
-class _Stream:
-    """An iterator with generators of its own, which nothing else draws from."""
+class _StreamReader(Reader):
+    """Goes through a stream, with generators of its own that nothing else draws from."""
 
-    def __init__(self, dataset: Any, generators: Generators, key: bytes, split_here: bool) -> None:
-        generators.seed(key)
-        self._state = generators.get()
-        self._generators = generators
-        self._dataset = dataset
-        self._split_here = split_here
+    _split_here: bool
+
+    def __init__(self, feed: Feed, course: Course, worker: int, workers: int) -> None:
+        super().__init__(feed, course, worker, workers)
+        self._key = (
+            course.key if self._split_here else digest(course.key, course.split.rank, worker)
+        )
         self._items: Iterator[Any] | None = None
-        self.count = 0
+        self._state: Any = None
+        self._count = 0
+        self._fingerprint = 0
 
-    def take(self, count: int, keep: Callable[[int], bool]) -> dict[int, Any]:
+    def _open(self) -> Iterator[Any]:
+        dataset = self.feed.dataset
+        if not hugging_face.is_stream(dataset):
+            items: Iterator[Any] = iter(dataset)
+            return items
+        if self._split_here:
+            return hugging_face.whole_stream(self.runtime, dataset)
+        return hugging_face.workers_share(self.runtime, dataset, self.worker, self.workers)
+
+    def _take(self, count: int, keep: Callable[[int], bool]) -> dict[int, Any]:
         """Read up to `count` items; return those whose position is to be kept."""
-        kept = {}
-        self._generators.set(self._state)
-        token = loader_is_splitting.set(self._split_here)
+        kept, converter, split = {}, self.runtime.converter, self.course.split
+        if self._items is None:
+            self.generators.seed(self._key)
+        else:
+            self.generators.set(self._state)
+        token = reading.set(Reading(self._split_here, split.rank, split.world_size))
         try:
             if self._items is None:
-                self._items = iter(self._dataset)
+                self._items = self._open()
             for item in itertools.islice(self._items, count):
-                if keep(self.count):
-                    kept[self.count] = item
-                self.count += 1
+                self._fingerprint = fingerprints.extend(converter, self._fingerprint, item)
+                if keep(self._count):
+                    kept[self._count] = item
+                self._count += 1
         except Exception as error:
-            raise located(error, f"Reading the stream's item at index {self.count}") from error
+            raise located(error, f"Reading the stream's item at index {self._count}")  # noqa: B904
         finally:
-            loader_is_splitting.reset(token)
-        self._state = self._generators.get()
+            reading.reset(token)
+        self._state = self.generators.get()
         return kept
 
-
-def _checksum(xb: Backend, item: Any) -> int | None:
-    """Sum up the text, numbers and arrays in an item, if any; other objects have no stable form."""
-    plain = (str, bytes, int, float)
-    try:
-        flat = flatten(
-            item,
-            lambda node: isinstance(node, plain) or is_numeric_array(node) or xb.is_tensor(node),
-        )
-        leaves = xb.to_numpy(flat.leaves)
-    except XBackendError:  # such as a sparse tensor, which the user's own collate may know
-        return None
-    parts = (repr(leaf).encode() if isinstance(leaf, plain) else leaf.tobytes() for leaf in leaves)
-    return zlib.crc32(b"".join(parts)) if leaves else None
+    def _mark(self) -> str:
+        return f"{self._fingerprint:08x}"
 
 
-class SplittingReader(Reader):
+class SplittingReader(_StreamReader):
     """Goes through a whole stream and keeps this rank's share of global batch number `task`."""
 
-    def __init__(self, source: Feed, split: Split, start: int) -> None:
-        super().__init__(source)
-        self._split = split
-        self._start = start
+    _split_here = True
+
+    def __init__(self, feed: Feed, course: Course, worker: int, workers: int) -> None:
+        super().__init__(feed, course, worker, workers)
+        self._spare = course.split.size if course.split.tail == "pad" else 1
         self._beginning: dict[int, Any] = {}  # for padding
 
-    def start(self, worker: int) -> None:
-        super().start(worker)
-        self._stream = _Stream(self.source.dataset, self.generators, self.source.key, True)
+    def _advance(self, position: int, wanted: range) -> dict[int, Any]:
+        spare = self._spare
+        items = self._take(position - self._count, lambda p: p in wanted or p < spare)
+        self._beginning.update({p: item for p, item in items.items() if p < spare})
+        return items
 
     def read(self, task: int) -> Read | None:
-        split, stream = self._split, self._stream
-        first = self._start + task * split.size
-        wanted = split.own(first, split.size)
-        spare = split.size if split.tail == "pad" else 1
-        items = stream.take(first + split.size - stream.count, lambda p: p in wanted or p < spare)
-        is_new = not self._beginning
-        self._beginning.update({p: item for p, item in items.items() if p < spare})
-        if stream.count < self._start:
-            raise InvalidValueError(
-                f"The stream has {stream.count} items, but {self._start} were read before this "
-                "state was saved. Resume on the same data, or start a new epoch with set_epoch()."
-            )
-        positions = split.own(first, max(stream.count - first, 0))
+        split, start = self.course.split, self.course.start
+        is_new, replayed = self._items is None, None
+        if is_new and start:
+            self._advance(start, range(0))
+            replayed = self._mark()
+            if self._count < start:
+                raise InvalidValueError(
+                    f"The stream has {self._count} items, but {start} were read before this state "
+                    "was saved. Resume on the same data, or start a new epoch with set_epoch()."
+                )
+        first = start + task * split.size
+        items = self._advance(first + split.size, split.own(first, split.size))
+        end = self._count
+        positions = split.own(first, max(end - first, 0))
         if not positions:
             return None
-        checksum = _checksum(self.source.xb, self._beginning[0]) if is_new else None
-        end = stream.count
+        began = (
+            fingerprints.checksum(self.runtime.converter, self._beginning[0]) if is_new else None
+        )
         samples = [items[p] if p < end else self._beginning[p % end] for p in positions]
-        self.generators.seed(digest(self.source.key, "collate"), positions[0])
-        return Read(self._collated(samples, list(positions)), end, checksum)
+        self.generators.seed(digest(self._key, "collate"), positions[0])
+        batch = self._collated(samples, positions)
+        padding = sum(p >= end for p in positions)
+        return Read(batch, end, padding, False, began, self._mark(), replayed)
 
 
-class ShardedReader(Reader):
+class ShardedReader(_StreamReader):
     """Takes the next batch from a stream that has split itself."""
 
-    def __init__(self, source: Feed, split: Split) -> None:
-        super().__init__(source)
-        self._split = split
-
-    def start(self, worker: int) -> None:
-        super().start(worker)
-        self._key = digest(self.source.key, self._split.rank, worker)
-        self._stream = _Stream(self.source.dataset, self.generators, self._key, False)
+    _split_here = False
 
     def read(self, task: int) -> Read | None:
-        size = self._split.size // self._split.world_size
-        items = self._stream.take(size, lambda _: True)
-        if len(items) < (size if self._split.tail == "drop" else 1):
+        split = self.course.split
+        size = split.size // split.world_size
+        items = self._take(size, lambda _: True)
+        if len(items) < (size if split.tail == "drop" else 1):
             return None
         self.generators.seed(self._key, task + 1)
         samples = list(items.values())
-        checksum = _checksum(self.source.xb, samples) if 0 in items else None
-        return Read(self._collated(samples, list(items)), 0, checksum)
+        began = fingerprints.checksum(self.runtime.converter, samples) if 0 in items else None
+        return Read(self._collated(samples, items), 0, beginning=began, fingerprint=self._mark())

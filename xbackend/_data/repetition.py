@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from xbackend._base.arguments import whole_number
 from xbackend._base.errors import InvalidValueError
 from xbackend._base.nests import flatten
-from xbackend._data.loader import Loader
+from xbackend._data.loader import Loader, progress_of
 from xbackend._data.shards import require_iterable
 
 _Batch = TypeVar("_Batch")
@@ -34,6 +34,9 @@ def repeat(
         batches: The number of items to yield.
         samples: Stop after the batch that reaches this number of samples.
         size: Counts a batch's samples; by default, the length of its first tensor or array.
+
+    >>> list(xbackend.repeat(["a", "b"], batches=3))
+    ['a', 'b', 'a']
     """
     require_iterable("source", source)
     for name, limit in (("epochs", epochs), ("batches", batches), ("samples", samples)):
@@ -52,6 +55,16 @@ def _first_length(batch: object) -> int:
     return int(shaped[0].shape[0])
 
 
+def _holding(loader: Loader) -> Iterator[Any]:
+    """Make a pass that leaves `loader` standing where it stops."""
+    with progress_of(loader).holding():
+        batches = iter(loader)
+        first = list(itertools.islice(batches, 1))
+    if first:
+        yield first.pop()
+        yield from batches
+
+
 def _repeated(
     source: Iterable[_Batch],
     epochs: int | None,
@@ -65,16 +78,12 @@ def _repeated(
     batch_count = sample_count = 0
     for epoch in itertools.count() if epochs is None else range(epochs):
         before = batch_count
-        resumed = loader is not None and loader._cursor.start > 0  # and perhaps at its very end
-        for batch in source:
+        resumed = loader is not None and progress_of(loader).cursor.start > 0  # maybe at its end
+        for batch in source if loader is None else _holding(loader):
             batch_count += 1
             sample_count += 0 if samples is None else size(batch)
-            if loader is not None:
-                loader._hold()
             yield batch
             if batch_count == batches or (samples is not None and sample_count >= samples):
-                if loader is not None:
-                    loader._leave_finished_epoch()
                 return
         if batch_count == before and not resumed:
             raise InvalidValueError(

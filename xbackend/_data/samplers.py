@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,6 +30,11 @@ class SampledEpoch:
         for batch in self.batches:
             hasher.update(b"%d:%b" % (len(batch), batch.tobytes()))
         self.fingerprint = hasher.hexdigest()
+
+    @functools.cached_property
+    def bounds(self) -> list[int]:
+        """The global position of each batch, and then that of the epoch's end."""
+        return [0, *itertools.accumulate(map(len, self.batches))]
 
 
 def _checked(batch: Any, number: int, length: int) -> NDArray[np.int64]:

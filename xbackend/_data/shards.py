@@ -5,14 +5,26 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from xbackend._backend import Backend
+from xbackend._backend import Backend, runtime_of
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
+from xbackend._data import hugging_face
+from xbackend._dist.groups import members_of
+from xbackend._dist.members import Members
 
 _Item = TypeVar("_Item")
 
-loader_is_splitting: ContextVar[bool] = ContextVar("loader_is_splitting", default=False)
+
+class Reading(NamedTuple):
+    """The `Loader` that is reading a stream: whether it splits that, and its place in its group."""
+
+    splits: bool
+    rank: int
+    world_size: int
+
+
+reading: ContextVar[Reading | None] = ContextVar("reading", default=None)
 
 
 def require_iterable(name: str, source: object) -> None:
@@ -37,25 +49,50 @@ def refuse_iterator_in_workers(source: object) -> None:
 class Shard(Generic[_Item]):
     """The result of `shard`."""
 
-    def __init__(self, xb: Backend, source: Iterable[_Item]) -> None:
+    group: Members | None = None  # older pickles have none
+
+    def __init__(self, xb: Backend, source: Iterable[_Item], group: Members | None) -> None:
         self.xb = xb
         self.source = source
+        self.group = group
 
     def __iter__(self) -> Iterator[_Item]:
+        return self._share()
+
+    def _share(self) -> Iterator[_Item]:
         rank, world_size, worker, num_workers = self.xb.worker_info()
-        if loader_is_splitting.get():
-            raise InvalidValueError(
-                "This dataset calls shard() itself, so the Loader would split it a second time "
-                "and lose samples. Pass sharded=True to the Loader."
-            )
+        if (loader := reading.get()) is not None:
+            if loader.splits:
+                raise InvalidValueError(
+                    "This dataset calls shard() itself, so the Loader would split it a second time "
+                    "and lose samples. Pass sharded=True to the Loader."
+                )
+            rank, world_size = loader.rank, loader.world_size
+        if self.group is not None:
+            rank, world_size = self.group.rank, self.group.size
+        source = self.source
+        if hugging_face.is_stream(source):
+            source = hugging_face.whole_stream(runtime_of(self.xb), source)
         # Ranks first, so that a rank's share does not depend on its number of workers.
-        return itertools.islice(
-            self.source, rank + worker * world_size, None, world_size * num_workers
-        )
+        return itertools.islice(source, rank + worker * world_size, None, world_size * num_workers)
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to a source that takes one."""
         tell_epoch(self.source, epoch)
+
+
+class _ShardIterator(Shard[_Item]):
+    """The share of an iterator is an iterator: webdataset's shuffle calls `next` on it."""
+
+    _items: Iterator[_Item] | None = None
+
+    def __iter__(self) -> Iterator[_Item]:
+        if self._items is None:
+            self._items = self._share()
+        return self._items
+
+    def __next__(self) -> _Item:
+        return next(iter(self))
 
 
 def tell_epoch(source: object, epoch: int) -> None:
@@ -64,11 +101,39 @@ def tell_epoch(source: object, epoch: int) -> None:
         set_epoch(epoch)
 
 
-def shard(xb: Backend, iterable: Iterable[_Item]) -> Iterable[_Item]:
+def shard(xb: Backend, iterable: Iterable[_Item], *, group: object = None) -> Iterable[_Item]:
     """Split a stream over the ranks and the loader workers, each item exactly once. Local.
 
     The result is lazy, and as re-iterable and picklable as `iterable`. Every reader goes through
     the whole stream, which must come in the same order for all, and keeps its share.
+
+    Args:
+        xb: The backend.
+        iterable: The stream.
+        group: The ranks to split over, as a `Group` or a native group. By default those of the
+            `Loader` that is reading, or else all.
+
+    >>> list(xbackend.shard(xb, ["a.tar", "b.tar"]))  # one process gets everything
+    ['a.tar', 'b.tar']
     """
     require_iterable("The argument of shard", iterable)
-    return iterable if isinstance(iterable, Shard) else Shard(xb, iterable)
+    members = group_of(xb, iterable, group)
+    if isinstance(iterable, Shard):
+        if members is iterable.group:
+            return iterable
+        iterable = iterable.source
+    return (_ShardIterator if isinstance(iterable, Iterator) else Shard)(xb, iterable, members)
+
+
+def group_of(xb: Backend, source: object, group: object) -> Members | None:
+    """Return the ranks to split `source` over, which may be a shard that names them already."""
+    own = source.group if isinstance(source, Shard) else None
+    if group is None:
+        return own
+    members = members_of(runtime_of(xb), group)
+    if own is not None and own.ranks != members.ranks:
+        raise InvalidValueError(
+            f"This stream is sharded over the ranks {list(own.ranks)}, but group= has the ranks "
+            f"{list(members.ranks)}. Pass the group in one place only."
+        )
+    return members

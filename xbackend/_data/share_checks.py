@@ -5,8 +5,9 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 
-from xbackend._backend import Backend, runtime_of
+from xbackend._backend import runtime_of
 from xbackend._data.readers import Read
+from xbackend._data.settings import Settings
 from xbackend._dist.claims import Rule
 from xbackend._dist.world import world_of
 
@@ -27,32 +28,41 @@ _OWN_STREAM = Rule(
     "for its rank or worker learns nothing on another framework. Split it with xbackend.shard, or "
     "leave sharded=True out.",
 )
+_NO_REPLAY = (
+    "The stream does not replay alike: the items that were skipped to resume it do not match the "
+    "fingerprint of those that were read before. If its order changed, some samples of this epoch "
+    "are now lost and others repeated. Make it depend on the seed and the epoch alone, as with "
+    "webdataset's shuffle(size, rng=random), or start a new epoch with set_epoch()."
+)
 
 
-def _claim(xb: Backend, choice: str, rule: Rule) -> None:
+def _claim(settings: Settings, choice: str, rule: Rule) -> None:
+    xb, group = settings.xb, settings.group
     if "dist" in xb.capabilities and xb.world_size > 1:
+        if group is not None:  # only ranks with the same rule are compared
+            rule = rule._replace(advice=f"{rule.advice} The group has the ranks {group.ranks}.")
         world_of(runtime_of(xb)).claims.add(choice, rule)
 
 
-def claim_order(xb: Backend, description: str) -> None:
+def claim_order(settings: Settings, description: str) -> None:
     """Have the next collective compare this pass's order with the other ranks'."""
-    _claim(xb, f"loaded {description}", _SAME_ORDER)
+    _claim(settings, f"loaded {description}", _SAME_ORDER)
 
 
-def expect_same_stream(xb: Backend, reads: Iterator[Read]) -> Iterator[Read]:
+def expect_same_stream(settings: Settings, reads: Iterator[Read]) -> Iterator[Read]:
     """Warn if the workers or the ranks, who must all see one stream, saw it begin differently."""
     beginnings = set()
     for read in reads:
         if read.beginning is not None and read.beginning not in beginnings:
             beginnings.add(read.beginning)
             choice = f"loaded a stream whose first item has the checksum {read.beginning:08x}"
-            _claim(xb, choice, _SAME_STREAM)
+            _claim(settings, choice, _SAME_STREAM)
             if len(beginnings) == 2:
                 _warn("The workers see different streams", _SAME_STREAM)
         yield read
 
 
-def expect_own_streams(xb: Backend, reads: Iterator[Read], epoch: int) -> Iterator[Read]:
+def expect_own_streams(settings: Settings, reads: Iterator[Read], epoch: int) -> Iterator[Read]:
     """Warn if two workers or ranks, who must each have their own share, began alike."""
     beginnings = set()
     for read in reads:
@@ -61,9 +71,21 @@ def expect_own_streams(xb: Backend, reads: Iterator[Read], epoch: int) -> Iterat
         elif read.beginning is not None:
             beginnings.add(read.beginning)
             choice = f"began epoch {epoch} with the batch of checksum {read.beginning:08x}"
-            _claim(xb, choice, _OWN_STREAM)
+            _claim(settings, choice, _OWN_STREAM)
+        yield read
+
+
+def expect_replay(reads: Iterator[Read], saved: str | None) -> Iterator[Read]:
+    """Warn if the items that a pass skips are not those that the `saved` fingerprint is of."""
+    for read in reads:
+        if saved is not None and read.replayed is not None:
+            # Under sharded=True it is one rank's, and that rank's state may have gone to all.
+            is_own = saved.rpartition(":")[0] == read.replayed.rpartition(":")[0]
+            if is_own and saved != read.replayed:
+                warnings.warn(_NO_REPLAY, RuntimeWarning, stacklevel=2)
+            saved = None
         yield read
 
 
 def _warn(finding: str, rule: Rule) -> None:
-    warnings.warn(f"{finding}. {rule.advice}", RuntimeWarning, stacklevel=6)
+    warnings.warn(f"{finding}. {rule.advice}", RuntimeWarning, stacklevel=2)

@@ -1,155 +1,139 @@
-"""Running a reader here or in the framework's workers."""
+"""The framework's workers, kept for one pass or for many."""
 
 from __future__ import annotations
 
-import gc
-import multiprocessing
+import itertools
 import multiprocessing.util
 import os
 import pickle
-import signal
-import threading
-import time
+from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from xbackend._backend import runtime_of
 from xbackend._base.errors import ExecutionError, XBackendError, describe_error
-from xbackend._data.failures import Failure, located, require_picklable
-from xbackend._data.generators import Generators
-from xbackend._data.readers import Read, Reader
-
-_OUT_OF_BAND_BYTES = 1 << 16
-_CAN_MASK = hasattr(signal, "pthread_sigmask")
+from xbackend._base.seeds import generator_seeds
+from xbackend._data.failures import in_parent, require_picklable
+from xbackend._data.generators import Generators, is_loop_thread
+from xbackend._data.job import Job, Task, collector_paused, stop_signals_held, unpack
+from xbackend._data.readers import Course, Feed, Read, ShardedReader
+from xbackend._data.settings import DEFAULT_PREFETCH, Settings
+from xbackend.hookspecs.data import WorkerPool
 
 Reads = Generator[Read | None, None, None]
 
 
-def read_here(reader: Reader, tasks: Iterator[Any]) -> Reads:
-    """Read in this process, leaving its generators as they were after each batch."""
-    generators = Generators(reader.source.xb)
-    with generators.borrowed():
-        reader.start(0)
-    for task in tasks:
-        with generators.borrowed():
-            result = reader.read(task)
-        yield result
+class _Tasks:
+    """The endless iterator that a pool draws from. Between passes it gives empty tasks.
+
+    Attributes:
+        number: The count of passes.
+        sent: For each task whose result is still to come, its pass, or 0 for an empty task.
+    """
+
+    def __init__(self) -> None:
+        self.number = 0
+        self.sent: deque[int] = deque()
+        self._waiting: Iterator[Task | tuple[()]] = iter(())
+        self._count = 0
+
+    def load(self, course: Course, tasks: Iterator[Any], workers: int) -> None:
+        """Begin a pass, and forget what was not yet sent of the one before."""
+        self.number += 1
+        # A stream that splits itself must begin with worker 0.
+        filler = [()] * (-self._count % workers if course.reader is ShardedReader else 0)
+        real = zip(itertools.repeat(self.number), itertools.repeat(course), tasks)
+        self._waiting = itertools.chain(filler, real)
+
+    def __iter__(self) -> _Tasks:
+        return self
+
+    def __next__(self) -> Task | tuple[()]:
+        task = next(self._waiting, ())
+        self.sent.append(task[0] if task else 0)
+        self._count += 1
+        return task
 
 
-def read_in_workers(reader: Reader, tasks: Iterator[Any], num_workers: int) -> Reads:
-    """Read in the framework's workers, which end when this generator does."""
-    xb, dataset, collate, key = reader.source
-    try:
-        job = _Job(reader)
-        with Generators(xb).borrowed(key), _sigterm_held(), _collector_paused():
-            pool = runtime_of(xb).hooks.xb_start_workers(
-                job=job, tasks=tasks, num_workers=num_workers
-            )
-    except (pickle.PicklingError, AttributeError, TypeError):
-        require_picklable("dataset", dataset)
-        require_picklable("collate", collate)
-        raise
-    # This runs at exit too, before multiprocessing waits for workers that ignore its SIGTERM.
-    close = multiprocessing.util.Finalize(None, pool.close, exitpriority=20)
-    try:
-        while True:
-            try:
-                chunks = next(pool.results)
-            except StopIteration:
-                return
-            except (RuntimeError, SystemError, OSError, EOFError) as error:
-                if isinstance(error, (XBackendError, TimeoutError)):
-                    raise
-                raise ExecutionError(
-                    "A loader worker died: it crashed or was killed, perhaps for lack of memory "
-                    "or of room in /dev/shm. Try num_workers=0 to see why. The framework says: "
-                    + describe_error(error)
-                ) from error
-            result = pickle.loads(chunks[0].data, buffers=[chunk.data for chunk in chunks[1:]])
-            if isinstance(result, Failure):
-                raise result.error()
-            yield result
-    finally:
-        close()
+class Pool:
+    """Workers that start with their first pass, and end when this object is closed or dropped."""
 
+    def __init__(self, settings: Settings, feed: Feed) -> None:
+        self._settings, self._feed = settings, feed
+        self._tasks = _Tasks()
+        self._running: WorkerPool | None = None
+        self._finalizer: multiprocessing.util.Finalize | None = None
+        self._made_for = self._circumstances()
 
-@contextmanager
-def _sigterm_held() -> Iterator[None]:
-    """Block SIGTERM, so that new workers inherit that until they have a handler of their own."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}) if _CAN_MASK else None
-    try:
-        yield
-    finally:
-        if before is not None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    def _circumstances(self) -> tuple[Any, ...]:
+        settings = self._settings
+        return os.getpid(), settings.split(), len(settings.dataset) if settings.indexed else None
 
+    def is_usable(self) -> bool:
+        """Tell whether the workers run, and their copy of the dataset is not plainly outdated."""
+        return self._running is not None and self._made_for == self._circumstances()
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Keep new workers from collecting the parent's garbage, whose destructors can hang there."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+    def close(self) -> None:
+        """End the workers."""
+        self._running = None
+        if self._finalizer is not None:
+            self._finalizer()
 
-
-def _end_with_parent(parent: int) -> None:
-    creator = multiprocessing.parent_process()  # a fork server, not our parent, may have forked us
-    while os.getppid() == parent and (creator is None or creator.is_alive()):
-        time.sleep(0.25)
-    os._exit(0)
-
-
-class _Job:
-    """A reader in a worker. Results leave as bytes, since Paddle's pool mangles much else."""
-
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self._worker = 0
-        self._collects = gc.isenabled()
-
-    def start(self, worker: int) -> None:
-        gc.freeze()
-        if self._collects:
-            gc.enable()
-        # Pre-emption signals the whole process group, and the parent needs batches until it stops.
-        signal.signal(signal.SIGTERM, lambda *_: None)
-        if _CAN_MASK:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-        threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-        self._worker = worker
-        self._reader.start(worker)
-
-    def __call__(self, task: Any) -> list[NDArray[Any]]:
+    def read(self, course: Course, tasks: Iterator[Any]) -> Reads:
+        """Yield the results of one pass. An error ends the workers."""
+        first = list(itertools.islice(tasks, 1))
+        if not first:
+            return
+        self._tasks.load(course, itertools.chain(first, tasks), self._settings.num_workers)
         try:
-            result = self._reader.read(task)
-            try:
-                return _pack(result and result._replace(batch=self._arrays(result.batch)))
-            except Exception as error:
-                raise located(error, "Sending a batch from a worker") from error
-        except (Exception, SystemExit) as error:
-            return _pack(Failure.of(error, self._worker))
+            running = self._running or self._start(course.key)
+            while True:
+                chunks = _next_result(running)
+                if self._tasks.sent.popleft() == self._tasks.number:
+                    result = unpack(chunks)
+                    if isinstance(result, Exception):
+                        raise in_parent(result)
+                    yield result
+                    if result is not None and result.is_last:
+                        return
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self.close()
+            raise
 
-    def _arrays(self, batch: Any) -> Any:
-        xb, _, custom, _ = self._reader.source
-        return batch if custom is None else runtime_of(xb).converter.to_numpy(batch, copy=False)
+    def _start(self, key: bytes) -> WorkerPool:
+        xb, count, prefetch = self._feed.xb, self._settings.num_workers, self._settings.prefetch
+        runtime = runtime_of(xb)
+        work: dict[str, Any] = {"job": Job(self._feed, count), "tasks": self._tasks}
+        is_usual = prefetch == DEFAULT_PREFETCH and is_loop_thread(xb)
+        try:
+            with stop_signals_held(), collector_paused():
+                if is_usual or not runtime.implements("xb_start_pool"):
+                    with Generators(xb).borrowed(key):
+                        pool = runtime.hooks.xb_start_workers(**work, num_workers=count)
+                else:
+                    pool = runtime.hooks.xb_start_pool(
+                        **work, num_workers=count, prefetch=prefetch, seeds=generator_seeds(key)
+                    )
+        except (pickle.PicklingError, AttributeError, TypeError):
+            require_picklable("dataset", self._feed.dataset)
+            require_picklable("collate", self._feed.collate)
+            raise
+        # This runs at exit too, before multiprocessing waits for workers that ignore its SIGTERM.
+        self._finalizer = multiprocessing.util.Finalize(self, pool.close, exitpriority=20)
+        self._running = pool
+        return pool
 
 
-def _pack(result: object) -> list[NDArray[Any]]:
-    large = []
-
-    def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if raw.nbytes >= _OUT_OF_BAND_BYTES:
-            large.append(np.frombuffer(raw, np.uint8))
-        return raw.nbytes < _OUT_OF_BAND_BYTES
-
-    body = pickle.dumps(result, protocol=5, buffer_callback=stays_in_band)
-    return [np.frombuffer(bytearray(body), np.uint8), *large]
+def _next_result(pool: WorkerPool) -> list[Any]:
+    try:
+        return next(pool.results)
+    except (RuntimeError, SystemError, OSError, EOFError, StopIteration) as error:
+        if isinstance(error, (XBackendError, TimeoutError)):
+            raise
+        raise ExecutionError(
+            "A loader worker died: it crashed or was killed, perhaps for lack of memory "
+            "or of room in /dev/shm. Try num_workers=0 to see why. The framework says: "
+            + describe_error(error)
+        ) from error

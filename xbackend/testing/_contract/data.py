@@ -18,17 +18,16 @@ import numpy as np
 import pytest
 
 from xbackend import Loader, as_dataset, repeat, shard
-from xbackend.testing._contract.base import Contract, on_ranks, refused, start_method
+from xbackend.testing._contract.base import on_ranks, refused, start_method
 from xbackend.testing._contract.core import draws
+from xbackend.testing._contract.loader_passes import PassesContract
+from xbackend.testing._contract.loader_samples import SamplesContract
 from xbackend.testing._contract.samples import Faulty, Noisy, NoisyStream, Uneven
 from xbackend.testing._contract.tensors import Pair, Record
 
 
-class DataContract(Contract):
+class DataContract(PassesContract, SamplesContract):
     """`Loader`, `shard`, `as_dataset` and `repeat`."""
-
-    def _rows(self, batches: Any) -> list[Any]:
-        return [self.values(batch) for batch in batches]
 
     def _steps(self, size: int, dataset: Any, state: Any = None, **options: Any) -> list[list[Any]]:
         """Return each step's samples over `size` ranks; such a pass needs no group."""
@@ -138,8 +137,10 @@ class DataContract(Contract):
         options: dict[str, Any] = {"global_batch_size": 6, "shuffle": not stream}
         whole = self._steps(1, dataset, **options)
         loader = Loader(self.xb, dataset, seed=1, num_workers=1, **options)
-        assert len(list(itertools.islice(loader, taken))) == taken
+        batches = iter(loader)
+        assert len(list(itertools.islice(batches, taken))) == taken
         state = json.loads(json.dumps(loader.state_dict()))
+        del batches
         if not stream:
             dataset.read.clear()
         assert self._steps(3, dataset, state, **options) == whole[taken:]
@@ -192,12 +193,12 @@ class DataContract(Contract):
             list(Loader(self.xb, Faulty(None), 8, num_workers=2))
         assert not multiprocessing.active_children()
 
-    def test_workers_outlive_sigterm_and_end_with_the_pass(self) -> None:
+    def test_workers_outlive_stop_signals_and_end_with_the_pass(self) -> None:
         batches = iter(Loader(self.xb, range(40), 2, num_workers=2))
         next(batches)
         workers = multiprocessing.active_children()
-        for worker in workers:
-            os.kill(worker.pid or 0, signal.SIGTERM)
+        for worker, number in itertools.product(workers, (signal.SIGTERM, signal.SIGUSR1)):
+            os.kill(worker.pid or 0, number)
         assert (len(workers), len(list(itertools.islice(batches, 12)))) == (2, 12)
         del batches
         assert not multiprocessing.active_children()
