@@ -1,4 +1,8 @@
-"""`Loader` beside each framework's DataLoader; the cost of seeding; memory for a long order."""
+"""`Loader` beside each framework's DataLoader, and the memory for a long order.
+
+Both get their default arguments, but for those in a case's name. Arguments: a backend, and words
+that pick cases.
+"""
 
 import importlib
 import os
@@ -13,17 +17,20 @@ from timers import medians, show
 import xbackend
 
 SAMPLES = 64 * 150
+ROUNDS = 11
 
 
-class Images:
-    def __init__(self):
-        self.images = np.random.rand(512, 3, 64, 64).astype("float32")
+class Rows:
+    """A dataset of the user's own, which might draw random numbers."""
+
+    def __init__(self, *shape, length=SAMPLES):
+        self.rows, self.length = np.random.rand(512, *shape).astype("float32"), length
 
     def __len__(self):
-        return SAMPLES
+        return self.length
 
     def __getitem__(self, index):
-        return self.images[index % 512], index % 10
+        return self.rows[index % 512], index % 10
 
 
 def drain(loader):
@@ -31,36 +38,60 @@ def drain(loader):
         pass
 
 
-def measure(xb):
-    framework = importlib.import_module(xb.name)
-    native = framework.utils.data.DataLoader if xb.name == "torch" else framework.io.DataLoader
-    images = Images()
-    for workers in (0, 2):
-        options = {"batch_size": 64, "shuffle": True, "num_workers": workers}
+def cases(xb, native):
+    """Yield each case's name, a function that makes its dataset, and the arguments for both."""
+    x, y = np.random.rand(SAMPLES, 32).astype("float32"), np.arange(SAMPLES) % 10
+    tensors = xb.to_tensor([x, y])
+
+    def pairs():
+        return (
+            native.TensorDataset(*tensors) if xb.name == "torch" else native.TensorDataset(tensors)
+        )
+
+    def table(form, length=SAMPLES):
+        import datasets
+
+        return datasets.Dataset.from_dict({"x": x[:length], "y": y[:length]}).with_format(form)
+
+    yield "TensorDataset", pairs, {}
+    yield "a numpy array", lambda: x, {}
+    yield "a list of (array, int)", lambda: list(zip(x, y.tolist(), strict=True)), {}
+    for form in (None, "numpy", *["torch"] * (xb.name == "torch")):
+        yield f"Hugging Face Dataset, format {form}", partial(table, form), {}
+    yield "a class of your own, 32 floats", partial(Rows, 32), {}
+    yield "a class of your own, images", partial(Rows, 3, 64, 64), {}
+    yield "a class of your own, images, 2 workers", partial(Rows, 3, 64, 64), {"num_workers": 2}
+    lasting = {"num_workers": 2, "persistent_workers": True}
+    yield "short epochs, 2 persistent workers", partial(Rows, 32, length=640), lasting
+
+
+def measure(xb, words):
+    native = importlib.import_module("torch.utils.data" if xb.name == "torch" else "paddle.io")
+    for name, make, options in cases(xb, native):
+        if words and not any(word in name for word in words):
+            continue
+        dataset, options = make(), {"batch_size": 64, "shuffle": True, **options}
         rivals = {
-            "Loader, seed_samples=False": xbackend.Loader(
-                xb, images, seed_samples=False, **options
-            ),
-            "DataLoader": native(images, **options),
+            "Loader": xbackend.Loader(xb, dataset, **options),
+            "DataLoader": native.DataLoader(dataset, **options),
         }
-        times = medians({name: partial(drain, loader) for name, loader in rivals.items()}, 21)
-        show(f"an epoch of {SAMPLES} images, {workers} workers, {xb.name}", times, 1e-3, "ms")
-
-    loaders = {
-        flag: xbackend.Loader(xb, range(SAMPLES), 64, seed_samples=flag) for flag in (False, True)
-    }
-    times = medians({flag: partial(drain, loader) for flag, loader in loaders.items()}, 21)
-    print(f"seeding, {xb.name}: {(times[True] - times[False]) / SAMPLES * 1e6:.1f} us a sample")
-
-    tracemalloc.start()
-    next(iter(xbackend.Loader(xb, range(10_000_000), 64, shuffle=True)))
-    print(f"peak memory for 10 million indices: {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB")
+        if isinstance(dataset, Rows):
+            unseeded = xbackend.Loader(xb, dataset, seed_samples=False, **options)
+            rivals["Loader, seed_samples=False"] = unseeded
+        rounds = ROUNDS * (5 if len(dataset) < SAMPLES else 1)
+        times = medians({rival: partial(drain, each) for rival, each in rivals.items()}, rounds)
+        show(f"{name}, {xb.name}", times, 1e-3, "ms")
+    if not words:
+        tracemalloc.start()
+        next(iter(xbackend.Loader(xb, range(10_000_000), 64, shuffle=True)))
+        peak = tracemalloc.get_traced_memory()[1]
+        print(f"peak memory for 10 million indices: {peak / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        measure(xbackend.get(sys.argv[1]))
+        measure(xbackend.get(sys.argv[1]), sys.argv[2:])
     else:
         for backend in ("torch", "paddle"):
-            environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+            environment = {**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
             subprocess.run([sys.executable, __file__, backend], env=environment, check=True)
