@@ -8,7 +8,7 @@ from typing import Any
 from xbackend._backend import backend_named, runtime_of
 from xbackend._base.arguments import one_of
 from xbackend._base.errors import InvalidTypeError, InvalidValueError, describe_error
-from xbackend._formats.detection import as_path
+from xbackend._formats.urls import local_path
 from xbackend._plugins.discovery import catalogue
 from xbackend._translate.answers import Answers
 from xbackend._translate.folder import ANSWERS, edited_files, read_manifest
@@ -39,7 +39,7 @@ def load_translated(directory: str | os.PathLike[str], *, check: bool = True) ->
 
         >>> twin = xbackend.load_translated("twin")  # doctest: +SKIP
     """
-    folder = as_path(directory, "directory")
+    folder = local_path(directory, "directory")
     if not isinstance(check, bool):
         raise InvalidTypeError(f"check must be True or False, not {check!r}.")
     manifest = read_manifest(folder)

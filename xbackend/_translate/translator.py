@@ -15,7 +15,7 @@ from xbackend._base.errors import InvalidValueError, UnsupportedError, describe_
 from xbackend._formats import safetensors_files
 from xbackend._formats.atomic_files import write_atomically
 from xbackend._formats.copies import Array
-from xbackend._formats.detection import as_path
+from xbackend._formats.urls import local_path
 from xbackend._plugins.discovery import catalogue, is_installed
 from xbackend._plugins.manager import Hooks, load_plugins
 from xbackend._translate import folder as folders
@@ -89,7 +89,7 @@ def translate(
         >>> sorted(path.name for path in result.directory.glob("*.py"))
         ['__init__.py', 'model.py', 'ops.py', 'support.py']
     """
-    xb, folder = backend_of(model), as_path(directory, "directory").absolute()
+    xb, folder = backend_of(model), local_path(directory, "directory").absolute()
     runtime = runtime_of(xb)
     runtime.require("capture")
     target, model = _target(to), xb.unwrap(model)
