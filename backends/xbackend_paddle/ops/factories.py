@@ -162,5 +162,5 @@ def _trained_together(tensors: list[Tensor]) -> list[Tensor]:
     trained = [x for x in tensors if not x.stop_gradient]
     if len(trained) in (0, len(tensors)):
         return tensors
-    nothing = zero(trained[-1].flatten()[:1])
+    nothing = zero(trained[-1].flatten()[:1].sum())
     return [x + nothing if x.stop_gradient else x for x in tensors]
