@@ -6,7 +6,8 @@ from xbackend_paddle.importer import import_paddle
 DESCRIPTOR = Descriptor(
     framework="paddle",
     hooks=[
-        f"{__name__}.{group}" for group in ("core", "dist", "train", "data", "state", "generation")
+        f"{__name__}.{group}"
+        for group in ("core", "dist", "train", "data", "state", "checkpoints", "generation")
     ],
     api_version=2,
     priority=10,

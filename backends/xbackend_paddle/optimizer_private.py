@@ -16,7 +16,7 @@ from paddle.regularizer import L2Decay
 
 from xbackend import UnsupportedError
 from xbackend.hookspecs.train import OptimizerState, ParameterState
-from xbackend_paddle import private
+from xbackend_paddle import checkpoints, private, shards_private
 
 _PORTABLE_NAMES = {
     "velocity": "momentum_buffer",
@@ -97,14 +97,16 @@ def _groups(optimizer: Any) -> list[_Group]:
     return [_Group(optimizer, g) for g in (entries if type(entries[0]) is dict else [None])]
 
 
-def _masters(optimizer: Any) -> dict[str, Any]:
-    masters: dict[str, Any] = getattr(optimizer, "_master_weights", {})
-    return masters
+def _master(optimizer: Any, name: str) -> Any:
+    # Group sharding makes master weights even for an optimizer that does not use them.
+    is_used = getattr(optimizer, "_multi_precision", False)
+    return getattr(optimizer, "_master_weights", {}).get(name) if is_used else None
 
 
 def _slots(optimizer: Any, parameter: Any) -> dict[str, Any]:
-    master = _masters(optimizer).get(parameter.name)
-    owner = (parameter if master is None else master).name
+    name = shards_private.stepped_name(parameter)
+    master = _master(optimizer, name)
+    owner = name if master is None else master.name
     prefix = f"{optimizer._name}_" if optimizer._name else ""
     found = {
         key.removeprefix(prefix): tensors[owner]
@@ -115,11 +117,10 @@ def _slots(optimizer: Any, parameter: Any) -> dict[str, Any]:
 
 
 def _steps_taken(slots: dict[str, Any], betas: tuple[float, float]) -> int:
-    power, beta = max(
-        zip((slots[key].numpy() for key in _POWERS), betas, strict=True), key=lambda pair: pair[1]
-    )
+    beta, key = max(zip(betas, _POWERS, strict=True))
     if not beta:
         return 1
+    power = slots[key].numpy()
     # Once the power has underflowed, the bias correction is 1 for this and any higher count.
     value = max(float(power.item()), float(np.finfo(power.dtype).tiny))
     return round(math.log(value) / math.log(power.dtype.type(beta))) - 1
@@ -131,10 +132,10 @@ def describe(optimizer: Any) -> OptimizerState:
     wraps = private.inner_optimizer(optimizer) is not optimizer or hasattr(
         optimizer, "inner_optimizer"
     )
-    if wraps or private.is_group_sharded(optimizer):
+    if wraps or getattr(optimizer, "offload", False):
         raise UnsupportedError(
-            f"This {name} is sharded or wraps another, and its state has no portable form. "
-            "Save it with Paddle's own tools."
+            f"This {name} wraps another or is offloaded, and its state has no portable form. Use "
+            "xb.train.wrap(model, 'fsdp'), or save it with Paddle's own tools."
         )
     if optimizer._accumulators_holder and not any(optimizer._accumulators.values()):
         _create_slots(
@@ -143,14 +144,21 @@ def describe(optimizer: Any) -> OptimizerState:
     groups = _groups(optimizer)
     kinds = {group.kind() for group in groups}
     kind = kinds.pop() if len(kinds) == 1 else None
-    parameters = []
+    parameters, names = [], _PORTABLE_NAMES if kind else {}
+    alike: dict[Any, Any] = {}  # parameters that share these objects share one stored record
     for group in groups:
         for parameter in group.parameters:
             slots, settings = _slots(optimizer, parameter), group.settings(parameter, bool(kind))
-            rest = {k: v for k, v in slots.items() if k in _POWERS or v.shape != parameter.shape}
-            names = _PORTABLE_NAMES if kind else {}
+            shape = shards_private.stepped_shape(parameter)
+            rest = {k: v for k, v in slots.items() if k in _POWERS or v.shape != shape}
             moments = {names.get(k, k): v for k, v in slots.items() if k not in rest}
-            step = _steps_taken(slots, settings["betas"]) if slots and "betas" in settings else None
+            has_powers = "betas" in settings and _POWERS[0] in slots
+            step = _steps_taken(slots, settings["betas"]) if has_powers else None
+            if rest.keys() <= set(_POWERS):
+                rest = {key: power.item() for key, power in rest.items()}
+                settings, rest = alike.setdefault(
+                    (*settings.items(), *rest.items()), (settings, rest)
+                )
             parameters.append(ParameterState(parameter, settings, moments, step, rest))
     native: dict[str, Any] = {}
     if private.has_scheduler(optimizer):
@@ -181,6 +189,7 @@ def prepare(optimizer: Any, state: OptimizerState) -> Callable[[], None]:
         optimizer._accumulators_holder = {}
         if private.has_scheduler(optimizer):
             optimizer._learning_rate.set_state_dict(native["scheduler"][1])
+            checkpoints.xb_state_loaded(optimizer._learning_rate)
         else:
             optimizer.set_lr(state.lr)
         if "history" in native:
@@ -246,21 +255,26 @@ def _create_slots(optimizer: Any, parameters: list[Any]) -> None:
         optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
     with paddle.no_grad():
         block = paddle.base.framework.default_main_program().global_block()
-        optimizer._create_accumulators(block, parameters)
+        optimizer._create_accumulators(block, [*map(shards_private.stepped, parameters)])
 
 
 def _install(optimizer: Any, entry: ParameterState) -> None:
-    parameter = entry.parameter
+    parameter, name = entry.parameter, shards_private.stepped_name(entry.parameter)
     if not (entry.moments or entry.native):
-        master = _masters(optimizer).pop(parameter.name, parameter)
+        master = _master(optimizer, name)
         for tensors in optimizer._accumulators.values():
-            tensors.pop(master.name, None)
-        optimizer._already_create_accumulator.discard(parameter.name)
+            tensors.pop(name if master is None else master.name, None)
+        if master is not None and not private.is_group_sharded(optimizer):
+            del optimizer._master_weights[name]
+        optimizer._already_create_accumulator.discard(name)
         return
-    if not _slots(optimizer, parameter):
+    if _slots(optimizer, parameter).keys() <= {_MASTER}:
         _create_slots(optimizer, [parameter])
     slots = _slots(optimizer, parameter)
-    values = {key: tensor.numpy() for key, tensor in (entry.native or {}).items()}
+    values = {
+        key: np.full_like(slots[key].numpy(), saved) if isinstance(saved, float) else saved.numpy()
+        for key, saved in (entry.native or {}).items()
+    }
     if entry.native is None and entry.step is not None:
         for key, beta in zip(_POWERS, entry.settings["betas"], strict=True):
             like = slots[key].numpy()

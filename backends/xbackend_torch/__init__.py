@@ -5,7 +5,8 @@ from xbackend import Descriptor
 DESCRIPTOR = Descriptor(
     framework="torch",
     hooks=[
-        f"{__name__}.{group}" for group in ("core", "dist", "train", "data", "state", "capture")
+        f"{__name__}.{group}"
+        for group in ("core", "dist", "train", "data", "state", "checkpoints", "capture")
     ],
     api_version=2,
     priority=20,

@@ -11,6 +11,7 @@ import torch
 from xbackend import UnsupportedError
 from xbackend.hookspecs.train import OptimizerState, ParameterState
 from xbackend_torch import private
+from xbackend_torch.optimizer_private import sparse_parts
 
 # torch has a rate per group and no base rate, so each group records how it relates to the base.
 BASE_LR, LR_SCALE = "xbackend_base_lr", "xbackend_lr_scale"
@@ -89,25 +90,32 @@ def describe(optimizer: Any) -> OptimizerState:
     parameters = []
     for group, scale in zip(groups, scales, strict=True):
         settings = {key: _plain(group[key]) for key in _SETTINGS if kind and key in group}
+        settings["lr_scale"] = scale
         options = {key: value for key, value in group.items() if key not in _UNSTORED}
+        # Parameters that share these objects share one stored record.
+        common = {"group": options, "lr": float(group.get("lr") or 0), "state": {}}
         for parameter in group["params"]:
             if private.is_fsdp1_parameter(parameter):
                 raise UnsupportedError(
                     "The optimizer of an FSDP1 model holds flat shards, which have no portable "
                     "form. Wrap the model with xb.train.wrap(model, 'fsdp') instead."
                 )
-            own = optimizer.state.get(parameter, {})
+            own, shape = optimizer.state.get(parameter, {}), parameter.shape
             moments = {
                 key: value
                 for key, value in own.items()
-                if key != "step" and torch.is_tensor(value) and value.shape == parameter.shape
+                if key != "step" and isinstance(value, torch.Tensor) and value.shape == shape
             }
             rest = {key: value for key, value in own.items() if key not in moments}
             step = int(own["step"]) if kind and "step" in own else None
-            native = {"group": options, "lr": float(group.get("lr") or 0), "state": rest}
-            parameters.append(
-                ParameterState(parameter, {**settings, "lr_scale": scale}, moments, step, native)
-            )
+            if step is not None and getattr(own["step"], "dtype", None) == torch.float32:
+                del rest["step"]
+            native = {**common, "state": rest} if rest else common
+            # Sparse gradients make a sparse momentum, which only torch gets back as it was.
+            if sparse := {key: value for key, value in moments.items() if value.is_sparse}:
+                moments |= {key: value.to_dense() for key, value in sparse.items()}
+                native = {**native, "sparse": {k: sparse_parts(v) for k, v in sparse.items()}}
+            parameters.append(ParameterState(parameter, settings, moments, step, native))
     shared = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
     return OptimizerState(kind or name, kind is not None, base, parameters, {"state": shared})
 
@@ -148,13 +156,25 @@ def _install(optimizer: Any, group: dict[str, Any], entry: ParameterState) -> No
     earlier = optimizer.state.pop(parameter, {})
     own = dict(entry.native["state"]) if entry.native else {}
     if entry.step is not None:
-        step = own.get("step", torch.tensor(float(entry.step), dtype=torch.float32))
-        own["step"] = step.to(
-            parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+        device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+        own["step"] = (
+            own["step"].to(device)
+            if "step" in own
+            else torch.scalar_tensor(entry.step, dtype=torch.float32, device=device)
         )
     for key, dtype_name in entry.moments.items():
         dtype = getattr(torch, dtype_name) if entry.native else parameter.dtype
-        fits = torch.is_tensor(earlier.get(key)) and earlier[key].dtype == dtype
-        own[key] = earlier[key] if fits else torch.empty_like(parameter, dtype=dtype)
+        old = earlier.get(key)
+        fits = isinstance(old, torch.Tensor) and old.dtype == dtype and not old.is_sparse
+        own[key] = old if fits else torch.empty_like(parameter, dtype=dtype)
+    for key, (indices, values, is_coalesced) in (entry.native or {}).get("sparse", {}).items():
+        own[key] = torch.sparse_coo_tensor(
+            indices,
+            values,
+            parameter.shape,
+            device=parameter.device,
+            check_invariants=True,
+            is_coalesced=is_coalesced,
+        )
     if own:
         optimizer.state[parameter] = own

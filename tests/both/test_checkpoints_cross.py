@@ -145,3 +145,57 @@ def test_generators_are_reseeded_repeatably(tmp_path, first, second):
         )
     assert drawn[0] == drawn[1]
     assert drawn[0].isdisjoint(drawn[2])
+
+
+@BOTH_WAYS
+def test_a_users_copies_of_weights_get_a_warning(tmp_path, first, second):
+    model = build_model(first)
+    shadow = {"square": model["square"].weight.detach().clone()}
+    Checkpoints(BACKENDS[first], tmp_path).save(1, {"model": model}, extra=shadow)
+    with pytest.warns(RuntimeWarning, match=rf"extra\['square'\] comes back as {first} laid it"):
+        Checkpoints(BACKENDS[second], tmp_path).restore({"model": build_model(second)})
+
+
+@BOTH_WAYS
+def test_frozen_weights_are_recognised_on_the_other_framework(tmp_path, first, second):
+    job, port = build(first), build(second)
+    losses(first, job, 2)
+    Checkpoints(BACKENDS[first], tmp_path).save(2, job, trainable_only=True)
+    with pytest.raises(ValueError, match="other frozen weights.*'frozen.weight'"):
+        Checkpoints(BACKENDS[second], tmp_path).restore(port)
+    xbackend.load_weights(port["model"]["frozen"], job["model"]["frozen"])
+    Checkpoints(BACKENDS[second], tmp_path).restore(port)
+    assert losses(second, port, 5) == pytest.approx(losses(first, job, 5), abs=1e-5)
+
+
+class SpelledOut(torch.nn.Module):
+    """Attention with a Linear for each of query, key and value, as in Hugging Face's models."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.key, self.value, self.out = (torch.nn.Linear(4, 4) for _ in range(4))
+
+    def forward(self, x, *_):
+        heads = [
+            f(x).unflatten(2, (2, 2)).transpose(1, 2) for f in (self.query, self.key, self.value)
+        ]
+        mixed = torch.nn.functional.scaled_dot_product_attention(*heads)
+        return [self.out(mixed.transpose(1, 2).flatten(2))]
+
+
+@BOTH_WAYS
+def test_moments_cross_into_a_port_with_other_names(tmp_path, first, second):
+    jobs = {name: build(name) for name in BACKENDS}
+    model = jobs["torch"]["model"]
+    model["attention"] = SpelledOut()
+    jobs["torch"]["optimizer"] = BACKENDS["torch"].train.optimizer(
+        model, "adamw", lr=0.02, eps=1e-4, no_decay=["bias", "norm"], groups=[{"params": "^twin"}]
+    )
+    names = {"query": "q_proj", "key": "k_proj", "value": "v_proj", r"\.out\.": ".out_proj."}
+    back = {new: old.replace("\\", "") for old, new in names.items()}
+    losses(first, jobs[first], 5)
+    Checkpoints(BACKENDS[first], tmp_path).save(5, jobs[first])
+    rename = names if first == "torch" else back
+    Checkpoints(BACKENDS[second], tmp_path).restore(jobs[second], rename=rename)
+    expected = losses(first, jobs[first], 10)
+    assert losses(second, jobs[second], 10) == pytest.approx(expected, abs=1e-5)

@@ -15,7 +15,6 @@ from paddle import nn as pnn
 from torch import nn as tnn
 
 import xbackend
-from xbackend._storage import CheckpointDirectory, Entry, SavePlan
 
 
 @pytest.fixture
@@ -130,8 +129,7 @@ def test_a_damaged_file_changes_nothing(original, ported, tmp_path):
 
 
 def test_a_checkpoint_folder(original, ported, tmp_path):
-    plan = SavePlan({"net": Entry("model", arrays=arrays_of(original))})
-    CheckpointDirectory(tmp_path).save(7, plan, backend="torch", world_size=1)
+    xbackend.Checkpoints(xbackend.get("torch"), tmp_path).save(7, {"net": original})
     xbackend.load_weights(ported, tmp_path)
     assert_ported(ported, original)
     np.testing.assert_equal(dict(xbackend.read_weights(tmp_path, key="net")), arrays_of(original))

@@ -15,16 +15,14 @@ import pytest
 from safetensors import safe_open
 
 from programs import python
-from storage_samples import mark_of, save
+from storage_samples import Directory, mark_of, save
 from xbackend._base.errors import XBackendError
 from xbackend._formats.lazy import HeldArray, read_all
 from xbackend._storage import (
     Checkpoint,
-    CheckpointDirectory,
     Entry,
-    SavePlan,
     is_checkpoint,
-    model_files,
+    model_contents,
     summary,
 )
 
@@ -32,26 +30,24 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1"
 
 
 def save_entries(directory, entries, **options):
-    return CheckpointDirectory(directory).save(
-        1, SavePlan(entries, **options), backend="torch", world_size=2
-    )
+    return Directory(directory).save(1, entries, **options)
 
 
 def test_no_checkpoint_is_none_and_creates_nothing(tmp_path):
-    store = CheckpointDirectory(tmp_path / "absent")
-    assert (store.steps(), store.newest()) == ([], None)
+    saved = Directory(tmp_path / "absent")
+    assert (saved.steps(), saved.open()) == ([], None)
     with pytest.raises(FileNotFoundError, match="no step 3"):
-        store.open(3)
+        saved.open(3)
     assert os.listdir(tmp_path) == []
 
 
 def test_newest_is_the_highest_number(tmp_path):
-    store = CheckpointDirectory(tmp_path / "a" / "b")
+    saved = Directory(tmp_path / "a" / "b")
     for step in (0, 9, 99_999_999, 100_000_000):
-        save(store, step)
-    assert store.steps() == [0, 9, 99_999_999, 100_000_000]
-    assert (mark_of(store.newest()), mark_of(store.open(9))) == (100_000_000, 9)
-    assert len(os.listdir(store.directory)) == 4
+        save(saved, step)
+    assert saved.steps() == [0, 9, 99_999_999, 100_000_000]
+    assert (mark_of(saved.open()), mark_of(saved.open(9))) == (100_000_000, 9)
+    assert len(os.listdir(saved.directory)) == 4
 
 
 def test_shards_are_bounded_plain_safetensors_of_one_object(tmp_path):
@@ -60,7 +56,7 @@ def test_shards_are_bounded_plain_safetensors_of_one_object(tmp_path):
     entry = Entry("model", arrays, {"buffer": np.ones(2)}, {"format": "pt"})
     folder = save_entries(tmp_path, {"net": entry, "other": Entry("x", arrays)}, shard_bytes=64)
     keys = []
-    for path in model_files(folder):
+    for path in sorted(folder.glob("00-net.0*")):
         with safe_open(path, "np") as shard:
             assert shard.metadata() == {"format": "pt"}
             keys.append(sorted(shard.keys()))
@@ -68,7 +64,7 @@ def test_shards_are_bounded_plain_safetensors_of_one_object(tmp_path):
                 np.testing.assert_array_equal(shard.get_tensor(key), arrays[key], strict=True)
     assert keys == [["a.T", "b"], ["big"], ["e", "n"]]
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["version"], manifest["backend"], manifest["world_size"]) == (1, "torch", 2)
+    assert (manifest["version"], manifest["backend"], manifest["world_size"]) == (2, "torch", 1)
     assert {*manifest["files"], "manifest.json"} == set(os.listdir(folder))
     for name, record in manifest["files"].items():
         assert int(record["crc32"], 16) == zlib.crc32((folder / name).read_bytes())
@@ -92,12 +88,10 @@ def test_arrays_are_fetched_once_each_and_may_share_a_buffer(tmp_path):
 
         return HeldArray(fetch, buffer.shape, buffer.dtype)
 
-    plan = SavePlan({"m": Entry("model", {str(value): fetcher(value) for value in range(10)})})
-    assert order == []
-    CheckpointDirectory(tmp_path).save(1, plan, backend="none", world_size=1)
-    plan.rehearse()
-    assert order == [*range(10), *range(10)]
-    for key, array in CheckpointDirectory(tmp_path).newest().arrays("m").items():
+    arrays = {str(value): fetcher(value) for value in range(10)}
+    save_entries(tmp_path, {"m": Entry("model", arrays, trained=set(arrays))})
+    assert order == [*range(10)]
+    for key, array in Directory(tmp_path).open().arrays("m").items():
         assert (array.read() == int(key)).all()
 
 
@@ -107,7 +101,7 @@ def test_a_large_transposed_array_passes_through_little_memory(tmp_path):
     tracemalloc.start()
     try:
         save_entries(tmp_path, {"m": Entry("model", {"w": weight.T})})
-        CheckpointDirectory(tmp_path).newest().arrays("m")["w"].read_into(target.T)
+        Directory(tmp_path).open().arrays("m")["w"].read_into(target.T)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -118,7 +112,7 @@ def test_a_large_transposed_array_passes_through_little_memory(tmp_path):
 def test_many_arrays_are_read_together(tmp_path):
     arrays = {f"w{n}": np.arange(n * 700_000, dtype="i4").reshape(n, 700_000) + n for n in range(5)}
     save_entries(tmp_path, {"m": Entry("model", arrays)})
-    stored = CheckpointDirectory(tmp_path).newest().arrays("m") | {"w2": HeldArray.of(arrays["w2"])}
+    stored = Directory(tmp_path).open().arrays("m") | {"w2": HeldArray.of(arrays["w2"])}
     buffers = {key: np.empty(array.shape, "f8", order="F") for key, array in arrays.items()}
     read_all((stored[key], buffer) for key, buffer in buffers.items())
     assert all(np.array_equal(buffers[key], array) for key, array in arrays.items())
@@ -127,8 +121,8 @@ def test_many_arrays_are_read_together(tmp_path):
 def test_checksums_are_the_same_without_zlib_ng():
     python(
         "import sys; sys.modules['zlib_ng'] = None; "
-        "from xbackend._storage import CheckpointDirectory; "
-        f"assert CheckpointDirectory({str(FIXTURE)!r}).open(7, verify=True).step == 7"
+        "from xbackend._storage import CheckpointDirectory; from pathlib import Path; "
+        f"assert CheckpointDirectory(Path({str(FIXTURE)!r})).open(7).step == 7"
     )
 
 
@@ -155,80 +149,76 @@ def test_what_cannot_be_stored_leaves_nothing(tmp_path, entries, message):
 
 def test_keep_deletes_only_our_own_older_folders(tmp_path):
     directory = tmp_path / "run"
-    store = CheckpointDirectory(directory, keep=2)
-    shutil.copytree(save(store, 5), directory / "best")
+    saved = Directory(directory, keep=2)
+    shutil.copytree(save(saved, 5), directory / "best")
     shutil.copytree(directory / "best", directory / "step-00000004")
-    (directory / "step-00000003").symlink_to(save(CheckpointDirectory(tmp_path / "elsewhere"), 3))
+    (directory / "step-00000003").symlink_to(save(Directory(tmp_path / "elsewhere"), 3))
     (directory / "step-00000002").mkdir()
     (directory / "step-00000002" / "notes.txt").write_text("mine")
     (directory / "step-00000001").write_text("mine")
     theirs = set(os.listdir(directory)) - {"step-00000005"}
     for step in (6, 7, 8):
-        save(store, step)
+        save(saved, step)
     assert set(os.listdir(directory)) == theirs | {"step-00000007", "step-00000008"}
-    assert mark_of(store.open(3)) == 3
+    assert mark_of(saved.open(3)) == 3
     for step in (1, 2):
         with pytest.raises(OSError, match="in the way"):
-            save(store, step)
+            save(saved, step)
 
 
 def test_saving_a_step_again_replaces_it_under_an_open_reader(tmp_path):
-    store = CheckpointDirectory(tmp_path, keep=1)
-    save(store, 1, mark=10)
-    reader = store.newest()
-    save(store, 1, mark=20)
-    assert (mark_of(reader), mark_of(store.newest())) == (10, 20)
-    assert reader.fingerprint != store.newest().fingerprint == store.open(1).fingerprint
+    saved = Directory(tmp_path, keep=1)
+    save(saved, 1, mark=10)
+    reader = saved.open()
+    save(saved, 1, mark=20)
+    assert (mark_of(reader), mark_of(saved.open())) == (10, 20)
+    assert reader.fingerprint != saved.open().fingerprint == saved.open(1).fingerprint
     assert os.listdir(tmp_path) == ["step-00000001"]
 
 
 def test_a_rollback_sets_higher_steps_aside_for_good(tmp_path):
     for step in (10, 20, 30):
-        save(CheckpointDirectory(tmp_path), step)
-    store = CheckpointDirectory(tmp_path, keep=1)
+        save(Directory(tmp_path), step)
+    saved = Directory(tmp_path, keep=1)
     with pytest.warns(RuntimeWarning, match=r"below existing steps \(20, 30\)"):
-        save(store, 15)
-    assert store.steps() == [15]
-    save(store, 40)
+        save(saved, 15)
+    assert saved.steps() == [15]
+    save(saved, 40)
     assert sorted(mark_of(Checkpoint(path)) for path in tmp_path.glob("abandoned-*")) == [20, 30]
 
 
 def test_one_checkpoint_is_not_taken_for_an_empty_directory(tmp_path):
     with pytest.raises(ValueError, match="is one checkpoint"):
-        CheckpointDirectory(save(CheckpointDirectory(tmp_path), 1)).newest()
+        Directory(save(Directory(tmp_path), 1)).open()
 
 
-def test_bad_arguments(tmp_path):
-    with pytest.raises(ValueError, match="keep"):
-        CheckpointDirectory(tmp_path, keep=0)
-    with pytest.raises(ValueError, match="step"):
-        save(CheckpointDirectory(tmp_path), -1)
+def test_a_file_is_no_directory(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(XBackendError, match="Not a directory"):
-        CheckpointDirectory(tmp_path / "file").newest()
+        Directory(tmp_path / "file").open()
 
 
-def test_model_files_chooses_or_lists_the_candidates(tmp_path):
+def test_model_contents_chooses_or_lists_the_candidates(tmp_path):
     model = Entry("model", {"w": np.ones(2)})
     folder = save_entries(tmp_path, {"g": model, "d": model, "loader": Entry("loader", state=1)})
     with pytest.raises(ValueError, match="several models.*'g', 'd'"):
-        model_files(folder)
+        model_contents(folder)
     with pytest.raises(ValueError, match="no object 'x'.*'g', 'd', 'loader'"):
-        model_files(folder, "x")
+        model_contents(folder, "x")
     with pytest.raises(ValueError, match="no weights"):
-        model_files(folder, "loader")
-    (shard,) = model_files(folder, "d")
-    assert model_files(tmp_path, "d") == [shard]
+        model_contents(folder, "loader")
+    assert model_contents(tmp_path, "d").root["w"].read().tolist() == [1, 1]
+    (shard,) = folder.glob("*-d.*")
     shard.write_bytes(shard.read_bytes()[:-1] + b"\0")
     with pytest.raises(ValueError, match="checksum"):
-        model_files(folder, "d")
+        model_contents(folder, "d")
     with pytest.raises(ValueError, match="checksum"):
         summary(folder)
-    assert len(model_files(folder, "g")) == 1
+    assert list(model_contents(folder, "g").root) == ["w"]
 
 
 def test_is_checkpoint(tmp_path):
-    folder = save(CheckpointDirectory(tmp_path / "run"), 1)
+    folder = save(Directory(tmp_path / "run"), 1)
     (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
     others = [tmp_path, tmp_path / "absent", folder / "manifest.json"]
     assert [is_checkpoint(path) for path in (folder, folder.parent)] == [True, True]
@@ -238,7 +228,7 @@ def test_is_checkpoint(tmp_path):
 
 
 def test_version_1_still_opens():
-    checkpoint = CheckpointDirectory(FIXTURE).newest()
+    checkpoint = Directory(FIXTURE).open()
     assert (checkpoint.step, checkpoint.backend, checkpoint.world_size) == (7, "torch", 2)
     arrays = checkpoint.arrays("model")
     assert arrays["weight"].read().tolist() == [[0, 1, 2], [3, 4, 5]]

@@ -10,9 +10,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from storage_samples import Directory
 from xbackend._base.errors import XBackendError
 from xbackend._formats.lazy import HeldArray
-from xbackend._storage import CheckpointDirectory, Entry, SavePlan, encode
+from xbackend._storage import Entry, encode
 
 DTYPES = [
     *("?", "i1", "u2", "i4", "u8", "f2", "f4", "f8", "c8", "c16", "U3", "S2", "M8[s]", "m8[ms]"),
@@ -25,11 +26,11 @@ LEAVES = [
 
 
 def round_trip(directory, state, from_tensor=None, to_tensor=None):
-    store = CheckpointDirectory(directory)
-    plan = SavePlan({"x": Entry("state", state=state)}, from_tensor=from_tensor)
-    for path in store.save(0, plan, backend="none", world_size=1).glob("*.json"):
+    saved = Directory(directory)
+    entries = {"x": Entry("state", state=state)}
+    for path in saved.save(0, entries, from_tensor=from_tensor).glob("*.json"):
         json.loads(path.read_text(), parse_constant=pytest.fail)
-    return store.open(0).state("x", to_tensor)
+    return saved.open(0).state("x", to_tensor)
 
 
 def assert_same(found, expected):

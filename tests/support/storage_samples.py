@@ -2,20 +2,45 @@
 
 import sys
 import warnings
+from contextlib import closing
 
 import numpy as np
 
-from xbackend._storage import CheckpointDirectory, Entry, SavePlan
+from xbackend._formats.urls import locate
+from xbackend._storage import CheckpointDirectory, Entry, Manifest, Retention, Save, SavePlan
+from xbackend._storage.drafts import new_token
+from xbackend._storage.manifest import name_suffix
+from xbackend._storage.save import saving
 
 
-def plan(mark, size=64):
+class Directory(CheckpointDirectory):
+    """Saves as `Checkpoints` does, with no framework, and with this process as every rank."""
+
+    def __init__(self, directory, storage_options=None, **retention):
+        super().__init__(locate(directory, "directory", storage_options))
+        self.retention = Retention(**retention)
+
+    def save(self, step, *shares, score=None, **options):
+        draft = self.draft(step, new_token())
+        heading = Manifest(step, "torch", len(shares), score=score, mode=self.retention.mode)
+        saves = []
+        for rank, entries in enumerate(shares):
+            plan = SavePlan(entries, suffix=name_suffix(draft.tag, rank), **options)
+            saves.append(Save(draft, plan, heading, rank))
+        with closing(draft):
+            with saving(draft):
+                draft.open()
+            for each in saves:
+                each.write()
+            saves[0].commit(self.retention)
+        return draft.folder
+
+
+def save(directory, step, mark=None, size=64, score=None):
+    mark = step if mark is None else mark
     arrays = {f"w{index}": np.full(size, mark + index, np.int32) for index in range(3)}
     entries = {"model": Entry("model", arrays), "extra": Entry("extra", state={"mark": mark})}
-    return SavePlan(entries, shard_bytes=8 * size)
-
-
-def save(store, step, mark=None):
-    return store.save(step, plan(step if mark is None else mark), backend="none", world_size=1)
+    return directory.save(step, entries, shard_bytes=8 * size, score=score)
 
 
 def mark_of(checkpoint):
@@ -33,9 +58,9 @@ def step_of(mark):
 
 def save_from(directory, first, count):
     warnings.filterwarnings("ignore", "Step .* was saved below")
-    store = CheckpointDirectory(directory, keep=2)
+    steps = Directory(directory, keep=2)
     for mark in range(first, first + count):
-        store.save(step_of(mark), plan(mark, 4096), backend="none", world_size=1)
+        save(steps, step_of(mark), mark, 4096)
         print(mark, flush=True)
 
 

@@ -1,5 +1,6 @@
-"""Checkpoints of live objects, across ranks and frameworks. `_storage` is the disk below them."""
+"""Checkpoints of live objects, across ranks and frameworks. `_storage` keeps their files."""
 
-from xbackend._checkpoints.checkpoints import Checkpoints, Restored
+from xbackend._checkpoints.checkpoints import Checkpoints
+from xbackend._checkpoints.loads import Restored
 
 __all__ = ["Checkpoints", "Restored"]

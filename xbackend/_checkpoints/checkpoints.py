@@ -2,64 +2,67 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from xbackend._backend import Backend, runtime_of
-from xbackend._base.arguments import did_you_mean, whole_number
-from xbackend._base.errors import InvalidTypeError, InvalidValueError, NotFoundError, StorageError
-from xbackend._checkpoints.generators import own_generators, prepare_generators
-from xbackend._checkpoints.models import differing_buffers, prepare_model
-from xbackend._checkpoints.objects import RESERVED, Objects
-from xbackend._checkpoints.optimizers import prepare_optimizer
-from xbackend._checkpoints.stateful import (
-    Change,
-    gather_states,
-    prepare_stateful,
-    stateful_entry,
-    tentatively,
-)
-from xbackend._checkpoints.values import attach, detach, path_of, unread
+from xbackend._base.arguments import one_of, whole_number
+from xbackend._base.errors import InvalidTypeError, InvalidValueError, StorageError
+from xbackend._checkpoints.flight import Flight
+from xbackend._checkpoints.loads import Load, Restored, open_together
+from xbackend._checkpoints.models import Fit
+from xbackend._checkpoints.objects import Objects
+from xbackend._checkpoints.relay import relay
+from xbackend._checkpoints.snapshot import Snapshot
 from xbackend._dist.ranks import Ranks
-from xbackend._formats.lazy import HeldArray, LazyArray
-from xbackend._storage import Checkpoint, CheckpointDirectory, Entry, SavePlan
-from xbackend._weights.weight_map import WeightMap
+from xbackend._formats.urls import Url, locate
+from xbackend._storage import CheckpointDirectory, Manifest, Retention, Save, SavePlan, Search
+from xbackend._storage.drafts import Draft, new_token
+from xbackend._storage.manifest import name_suffix
+from xbackend._storage.retention import MODES
+from xbackend._storage.save import saving
+from xbackend._weights.key_names import Rename
+from xbackend._weights.transforms import Transform
 
-_EXTRA, _RNG = f"{RESERVED}extra", f"{RESERVED}rng"
-
-
-@dataclass(frozen=True)
-class Restored:
-    """What `Checkpoints.restore` found.
-
-    Attributes:
-        step: The step that was saved.
-        extra: The `extra` that was saved with it.
-        exact: Whether the generators go on where they were, so that the job continues bit for bit.
-            It takes the same framework, world size and type of device, and `rng=True`.
-    """
-
-    step: int
-    extra: Any
-    exact: bool
+# By process and backend, so that a second Checkpoints object waits for the first one's save too.
+_in_flight: dict[tuple[int, str], Flight] = {}
 
 
 class Checkpoints:
     """A directory of checkpoints that resume on any framework and at any world size.
 
-    All ranks must see the same file system.
+    Each rank writes its own share. To restore, all ranks must see the directory, or a copy of it.
 
     Args:
         xb: The backend.
-        directory: Created by the first save. Rank 0's path counts for all ranks.
-        keep: How many of the highest steps to keep; all by default.
+        directory: A path, or a URL such as `s3://bucket/run`. The first save creates it. Rank 0's
+            counts for all ranks.
+        keep: How many of the highest steps to keep.
+        keep_best: How many of the steps with the best `score` to keep as well. With neither limit
+            all steps are kept. The newest step and the newest finite one always are.
+        mode: Whether the lowest score is the best (`"min"`), or the highest (`"max"`).
+        storage_options: For a URL, what fsspec is to pass to its file system.
+
+    >>> checkpoints = xbackend.Checkpoints(xb, "checkpoints", keep=1, keep_best=1)
+    >>> for step, loss in enumerate([0.9, 0.2, 0.4, 0.3]):
+    ...     path = checkpoints.save(step, {"model": model}, score=loss)
+    >>> checkpoints.steps()
+    [1, 3]
     """
 
     def __init__(
-        self, xb: Backend, directory: str | os.PathLike[str], *, keep: int | None = None
+        self,
+        xb: Backend,
+        directory: str | os.PathLike[str],
+        *,
+        keep: int | None = None,
+        keep_best: int | None = None,
+        mode: Literal["min", "max"] = "min",
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(xb, Backend):
             raise InvalidTypeError(
@@ -67,183 +70,246 @@ class Checkpoints:
             )
         runtime_of(xb).require("state")
         self._xb = xb
-        self._store = CheckpointDirectory(directory, keep=keep)
+        self._retention = Retention(
+            None if keep is None else whole_number("keep", keep, low=1),
+            None if keep_best is None else whole_number("keep_best", keep_best, low=1),
+            one_of("mode", mode, MODES),
+        )
+        self._directory = CheckpointDirectory(locate(directory, "directory", storage_options))
+        self._options = dict(storage_options or {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (old := state.pop("_store", None)) is not None:  # from the first release
+            state |= {"_directory": old, "_retention": Retention(old.keep), "_options": {}}
+        vars(self).update(state)
 
     def steps(self) -> list[int]:
-        """Return the saved steps in rising order. Local."""
-        return self._store.steps()
+        """Return the saved steps in rising order, without one that is still in flight. Local.
 
-    def save(self, step: int, objects: Mapping[str, Any], *, extra: Any = None) -> None:
+        >>> xbackend.Checkpoints(xb, "checkpoints").steps()
+        []
+        """
+        return self._directory.steps()
+
+    def save(
+        self,
+        step: int,
+        objects: Mapping[str, Any],
+        *,
+        extra: Any = None,
+        score: Any = None,
+        wait: bool = True,
+        trainable_only: bool = False,
+    ) -> str:
         """Save the objects and every rank's generators, atomically and durably. Collective.
 
         A failure on one rank raises on all, and leaves the earlier checkpoints as they were.
-        Higher steps, which a rollback has abandoned, are set aside.
+        Higher steps, which a rollback has abandoned, are set aside. It begins as `wait` does.
 
         Args:
             step: A whole number from 0 up. Saving a step again replaces it.
             objects: Models, their optimizers, and anything with `state_dict`, by name.
             extra: JSON values, tuples, numpy scalars, arrays and tensors. Rank 0's is kept.
+            score: A number, for `keep_best` and `restore(step="best")`. Rank 0's is kept.
+            wait: If False, return once the state is copied, and write it in the background.
+            trainable_only: Whether to keep only a digest of each frozen parameter. The model must
+                then have those weights already when it is restored.
+
+        Returns:
+            The path or the URL of the checkpoint.
+
+        >>> checkpoints = xbackend.Checkpoints(xb, "checkpoints")
+        >>> checkpoints.save(100, {"model": model}, extra={"epoch": 1})[-13:]
+        'step-00000100'
         """
-        xb = self._xb
+        self.wait()
+        xb, scores = self._xb, []
         ranks = Ranks(runtime_of(xb), "Checkpoints.save", patient=True)
-        given = _agreed(xb, "Checkpoints.save", objects, lambda: whole_number("step", step))
-        with ExitStack() as stack:
-            plans = ranks.each(lambda: given.open_maps(stack))
-            entries, states, own_extra = ranks.each(
-                lambda: (given.entries(plans), given.states(), detach(xb, extra, "extra"))
-            )
-            for name, plan in plans.items():
-                state: Any = entries[name].state
-                buffers = differing_buffers(ranks, plan, path_of(name))
-                entries[name] = replace(entries[name], state={**state, "buffers": buffers})
-            for name, own in states.items():
-                entries[name] = stateful_entry(
-                    given.things[name], gather_states(ranks, own), path_of(name)
-                )
-            entries[_EXTRA] = Entry("extra", state=own_extra.storable())
-            entries[_RNG] = Entry("rng", state=ranks.gather(lambda: own_generators(xb)))
-            sharded = any(plan.is_sharded for plan in plans.values())
-            if sharded:
-                for name, entry in entries.items():
-                    arrays = {key: _in_step(ranks, array) for key, array in entry.arrays.items()}
-                    entries[name] = replace(entry, arrays=arrays)
-            files = ranks.each(lambda: SavePlan(entries))
-            if sharded and ranks.rank != 0:
-                files.rehearse()
-            ranks.on_main(
-                lambda: self._store.save(step, files, backend=xb.name, world_size=ranks.size)
-            )
+
+        def arguments() -> dict[str, Any]:
+            scores.append(_score(xb, score))
+            switches = _switches(wait=wait, trainable_only=trainable_only)
+            return {"step": whole_number("step", step), **switches}
+
+        given = _agreed(xb, "Checkpoints.save", objects, arguments)
+        heading = Manifest(
+            int(step), xb.name, ranks.size, score=scores[0], mode=self._retention.mode
+        )
+        with ExitStack() as stack, ExitStack() as unpublished:
+            models = ranks.each(lambda: given.open_models(stack))
+            snapshot = ranks.each(lambda: Snapshot(xb, given, models, extra))
+            draft, flags, absent = self._begin(ranks, heading.step, snapshot, unpublished)
+            shares = snapshot.share(ranks, flags, absent, trainable_only)
+
+            def plan() -> Save:
+                files = SavePlan(shares, suffix=name_suffix(draft.tag, ranks.rank))
+                if not wait and ranks.rank not in absent:
+                    files.copy_arrays()
+                return Save(draft, files, heading, ranks.rank)
+
+            save = ranks.each(plan)
+            if absent:
+                relay(ranks, save, absent)
+            flight = Flight(ranks, save, self._retention, is_written=ranks.rank in absent)
+            if wait:
+                flight.run()
+            else:
+                flight.start()
+                _in_flight[os.getpid(), xb.name] = flight
+            unpublished.pop_all()
+        return str(draft.folder)
+
+    def wait(self) -> None:
+        """Wait for the save that is in flight, if any, and raise if it failed. Collective.
+
+        >>> checkpoints = xbackend.Checkpoints(xb, "checkpoints")
+        >>> path = checkpoints.save(1, {"model": model}, wait=False)
+        >>> checkpoints.wait()
+        >>> checkpoints.steps()
+        [1]
+        """
+        key = os.getpid(), self._xb.name
+        if (flight := _in_flight.pop(key, None)) is not None:
+            try:
+                flight.land()
+            except KeyboardInterrupt:
+                _in_flight[key] = flight
+                raise
 
     def restore(
-        self, objects: Mapping[str, Any], *, step: int | None = None, rng: bool = True
+        self,
+        objects: Mapping[str, Any],
+        *,
+        step: int | Literal["best"] | None = None,
+        rng: bool = True,
+        rename: Rename | None = None,
+        transform: Transform | None = None,
+        strict: bool = True,
     ) -> Restored | None:
         """Load the newest sound checkpoint into the objects. Collective.
 
         Everything is checked before anything changes. A corrupt checkpoint is passed over with a
-        warning, unless it was asked for by number or none is sound.
+        warning, unless it was asked for by number or none is sound. The optimizers' gradients are
+        dropped. It begins as `wait` does.
 
         Args:
             objects: All of the saved objects, or some of them, by the names they were saved under.
-            step: The step to load, instead of the newest.
+            step: The step to load, or `"best"` for the one with the best score.
             rng: Whether to restore the generators. Where they cannot go on exactly, they are
                 seeded from the checkpoint.
+            rename: As for `load_weights`, on each model's keys. Moments follow their weights.
+            transform: As for `load_weights`. It is applied to a weight's moments too.
+            strict: If False, load the weights that fit, with their moments, and list the rest in
+                `Restored.reports`.
 
         Returns:
             What was restored, or None if there is no checkpoint at all.
+
+        >>> checkpoints = xbackend.Checkpoints(xb, "checkpoints")
+        >>> path = checkpoints.save(100, {"model": model})
+        >>> renamed = torch.nn.ModuleDict({"head": torch.nn.Linear(2, 2)})
+        >>> checkpoints.restore({"model": renamed}, rename={"^": "head."}).step
+        100
         """
-        xb = self._xb
+        self.wait()
+        xb, mode = self._xb, self._retention.mode
         ranks = Ranks(runtime_of(xb), "Checkpoints.restore", patient=True)
         given = _agreed(
             xb,
             "Checkpoints.restore",
             objects,
-            lambda: step if step is None else whole_number("step", step),
+            lambda: {"step": _wanted(step), **_switches(strict=strict)},
         )
-        checkpoint = self._open(ranks, step)
+        search = Search(self._directory, _wanted(step), mode)
+        checkpoint = open_together(ranks, search, self._folders_of, self._shared_place())
         if checkpoint is None:
             return None
         with ExitStack() as stack:
-            plans = ranks.each(lambda: given.open_maps(stack, writable=True))
-            loads, changes, restored = ranks.each(
-                lambda: _prepare(xb, given, plans, checkpoint, rng)
-            )
-            with tentatively(ranks, changes):
-                ranks.each(lambda: [load() for load in loads])
-        return restored
+            models = ranks.each(lambda: given.open_models(stack, writable=True))
+            fit = Fit(rename, transform, strict)
+            return ranks.each(lambda: Load(xb, given, models, checkpoint, fit, rng)).apply(ranks)
 
-    def _open(self, ranks: Ranks, step: int | None) -> Checkpoint | None:
-        """Let rank 0 choose and verify a checkpoint, and open that very one on every rank."""
-        opened: list[Checkpoint] = []
+    def _begin(
+        self, ranks: Ranks, step: int, snapshot: Snapshot, cleanup: ExitStack
+    ) -> tuple[Draft, dict[str, float], set[int]]:
+        """Open a draft. Return it, the snapshots' flags, and the ranks that cannot reach it."""
+        drafts: list[Draft] = []
 
-        def choose() -> tuple[str, int, int] | None:
-            found = self._store.newest() if step is None else self._store.open(step)
-            if found is None:
-                return None
-            opened.append(found)
-            return str(self._store.directory), found.step, found.fingerprint
+        def begin() -> tuple[Path | str, str, Any]:
+            drafts.append(draft := self._directory.draft(step, token := new_token()))
+            cleanup.callback(draft.close)
+            with saving(draft):
+                draft.open()
+            return self._shared_place(), token, snapshot.marks
 
-        choice = ranks.on_main(choose)
-        if choice is None:
-            return None
+        opening = ranks.on_main(begin)
+        assert opening is not None
+        place, token, marks = opening
+        is_absent = []
 
-        def follow() -> Checkpoint:
-            directory, chosen, fingerprint = choice
-            try:
-                found = (
-                    opened[0]
-                    if opened
-                    else CheckpointDirectory(directory).open(chosen, verify=False)
-                )
-            except NotFoundError:
-                found = None
-            if found is None or found.fingerprint != fingerprint:
-                raise StorageError(
-                    f"Rank {ranks.rank} does not see rank 0's checkpoint of step {chosen} in "
-                    f"{directory}. Put the checkpoints on a file system that all ranks share."
-                )
-            return found
+        def join() -> dict[str, float]:
+            if ranks.rank:
+                drafts.append(CheckpointDirectory(self._reached(place)).draft(step, token))
+                is_absent.append(not drafts[0].is_open())
+                if any(is_absent) and not isinstance(place, Path):
+                    raise StorageError(
+                        f"Rank {ranks.rank} does not see what rank 0 has written to "
+                        f"{drafts[0].folder.parent}. Give every rank the same storage_options."
+                    )
+            return {"absent": any(is_absent), **snapshot.compare(marks)}
 
-        return ranks.each(follow)
+        flags = ranks.add_up(join)
+        absent = ranks.gather(lambda: any(is_absent)) if flags["absent"] else []
+        return drafts[0], flags, {rank for rank, flag in enumerate(absent) if flag}
 
+    def _shared_place(self) -> Path | str:
+        """Return the directory as it is sent to other ranks, which have their own credentials."""
+        directory = self._directory.directory
+        return directory.root if isinstance(directory, Url) else directory
 
-def _in_step(ranks: Ranks, array: Any) -> LazyArray:
-    """Make the ranks meet before they gather a sharded array, so that none waits in vain."""
+    def _reached(self, place: Path | str) -> Path | Url:
+        return place if isinstance(place, Path) else Url(place, self._options)
 
-    def fetch() -> Any:
-        ranks.gather(lambda: None)
-        return array.read()
-
-    return HeldArray(fetch, array.shape, array.dtype)
+    def _folders_of(self, place: Path | str, name: str) -> list[Any]:
+        return [self._reached(place) / name, self._directory.directory / name]
 
 
 def _agreed(
-    xb: Backend, call: str, objects: Mapping[str, Any], step: Callable[[], int | None]
+    xb: Backend, call: str, objects: Mapping[str, Any], arguments: Callable[[], dict[str, Any]]
 ) -> Objects:
     """Check the arguments, and that every rank passed the same."""
     checked: list[Objects] = []
 
-    def describe() -> tuple[int | None, dict[str, str]]:
+    def describe() -> str:
         checked.append(Objects(xb, objects))
-        return step(), checked[0].kinds
+        listed = ", ".join(f"{name}={value!r}" for name, value in arguments().items())
+        return f"{listed} and the objects {checked[0].kinds}"
 
     calls = Ranks(runtime_of(xb), call).gather(describe)
     for rank, theirs in enumerate(calls):
         if theirs != calls[0]:
             raise InvalidValueError(
-                f"Rank 0 passed step {calls[0][0]} with {list(calls[0][1])}, but rank {rank} step "
-                f"{theirs[0]} with {list(theirs[1])}. Pass the same on every rank."
+                f"Rank 0 passed {calls[0]}, but rank {rank} {theirs}. Pass the same on every rank."
             )
     return checked[0]
 
 
-def _prepare(
-    xb: Backend, given: Objects, plans: Mapping[str, WeightMap], checkpoint: Checkpoint, rng: bool
-) -> tuple[list[Callable[[], None]], list[Change], Restored]:
-    """Check every object. Return the loads that can no longer fail, and the changes that can."""
-    saved = {k: v.kind for k, v in checkpoint.objects.items() if not k.startswith(RESERVED)}
-    own_rank = xb.rank if checkpoint.world_size == xb.world_size else None
-    loads, changes, exact = [], [], False
-    for name, kind in given.kinds.items():
-        if saved.get(name) != kind:
-            held = ", ".join(f"{key!r} ({kind})" for key, kind in saved.items())
-            raise InvalidValueError(
-                f"{checkpoint.folder} holds no {kind} called {name!r}. It holds: {held}."
-                + did_you_mean(name, saved.keys() - {name})
-            )
-    for name, plan in plans.items():
-        load, extra_states = prepare_model(plan, checkpoint, name, own_rank)
-        loads.append(load)
-        for key, layer in plan.extra_state.items():
-            path = f"The layer {key!r} of {path_of(name)}"
-            changes.append(
-                Change(path, layer.get_extra_state, layer.set_extra_state, extra_states[key])
-            )
-    for name, optimizer in given.of_kind("optimizer").items():
-        loads.append(prepare_optimizer(xb, optimizer, plans, checkpoint, name))
-    for name, thing in given.of_kind("state").items():
-        changes.append(prepare_stateful(xb, thing, checkpoint, name))
-    if rng:
-        change, exact = prepare_generators(xb, checkpoint.state(_RNG), checkpoint.step)
-        changes.append(change)
-    extra = attach(xb, checkpoint.state(_EXTRA, unread))
-    return loads, changes, Restored(checkpoint.step, extra, exact)
+def _switches(**switches: object) -> dict[str, object]:
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise InvalidTypeError(f"{name} must be True or False, not {value!r}.")
+    return switches
+
+
+def _wanted(step: object) -> int | str | None:
+    if isinstance(step, str) and not step.isdigit():
+        return one_of("step, unless it is a number,", step, ["best"])
+    return None if step is None else whole_number("step", step)
+
+
+def _score(xb: Backend, score: Any) -> float | None:
+    value = xb.to_numpy(score) if xb.is_tensor(score) else score
+    value = value.item() if getattr(value, "size", None) == 1 else value
+    if value is None or (isinstance(value, numbers.Real) and not isinstance(value, bool)):
+        return None if value is None else float(value)
+    raise InvalidTypeError(f"score must be a number, or a tensor of one, not {score!r}.")

@@ -9,8 +9,9 @@ from xbackend._backend import Backend, runtime_of
 from xbackend._base.seeds import derive_seed
 from xbackend._checkpoints.stateful import Change
 from xbackend._runtime.rng import seed_all
+from xbackend._storage import Checkpoint
 
-_GENERATORS = ("python", "numpy", "framework")
+GENERATORS = ("python", "numpy", "framework")
 
 
 def own_generators(xb: Backend) -> dict[str, Any]:
@@ -22,22 +23,28 @@ def own_generators(xb: Backend) -> dict[str, Any]:
     }
 
 
-def prepare_generators(
-    xb: Backend, records: list[dict[str, Any]], step: int
-) -> tuple[Change, bool]:
+def text_of(record: dict[str, Any], generator: str) -> str:
+    """Return the state of one generator in a record, as a text that is equal for equal states."""
+    return json.dumps(record["state"][generator], sort_keys=True)
+
+
+def prepare_generators(xb: Backend, checkpoint: Checkpoint, name: str) -> tuple[Change, bool]:
     """Return the change to this rank's generators, and whether it continues them exactly."""
-    first = records[0]
-    saved_on = (first["state"]["backend"], len(records), first["device"])
+    first, everyone = checkpoint.state(name), None
+    if checkpoint.manifest.version == 1:
+        everyone, first = first, first[0]
+        first["apart"] = [g for g in GENERATORS if len({text_of(r, g) for r in everyone}) > 1]
+    saved_on = (first["state"]["backend"], checkpoint.world_size, first["device"])
     exact = saved_on == (xb.name, xb.world_size, xb.device.type)
     if exact:
-        state = records[xb.rank]["state"]
+        own = everyone[xb.rank] if everyone else xb.rank and checkpoint.state(name, rank=xb.rank)
+        state = (own or first)["state"]
     else:
         seeds = []
-        for name in _GENERATORS:
+        for each in GENERATORS:
             # Ranks that drew alike go on drawing alike, and those that did not stay apart.
-            texts = [json.dumps(record["state"][name], sort_keys=True) for record in records]
-            apart = first["per_rank"] or len(set(texts)) > 1
-            seeds.append(derive_seed("resume", step, name, texts[0], xb.rank if apart else 0))
+            rank = xb.rank if first["per_rank"] or each in first["apart"] else 0
+            seeds.append(derive_seed("resume", checkpoint.step, each, text_of(first, each), rank))
         with xb.preserve_rng():
             seed_all(runtime_of(xb).loaded, *seeds)
             state = xb.rng_state()

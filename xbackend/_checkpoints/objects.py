@@ -8,17 +8,14 @@ from typing import Any
 
 from xbackend._backend import Backend, runtime_of
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
-from xbackend._checkpoints.models import model_entry
-from xbackend._checkpoints.optimizers import optimizer_entry
+from xbackend._checkpoints.shards import OpenModel
 from xbackend._checkpoints.stateful import setter_of
 from xbackend._checkpoints.values import Detached, detach, path_of
 from xbackend._plugins import registry
-from xbackend._storage import Entry
 from xbackend._weights.live import model_backend
-from xbackend._weights.map_builder import open_map
-from xbackend._weights.weight_map import WeightMap
 
 RESERVED = "xbackend."
+EXTRA, RNG = f"{RESERVED}extra", f"{RESERVED}rng"
 
 
 class Objects:
@@ -30,7 +27,11 @@ class Objects:
                 'objects must map names to objects, such as {"model": model, "optimizer": opt}.'
             )
         self._xb = xb
-        self.things = dict(sorted(objects.items()))
+        self.averages: set[str] = set()
+        self.things = {
+            name: objects[name].model if name in self.averages else objects[name]
+            for name in sorted(objects)
+        }
         self.kinds = {name: self._kind(name, thing) for name, thing in self.things.items()}
 
     def _kind(self, name: str, thing: Any) -> str:
@@ -39,12 +40,12 @@ class Objects:
             raise InvalidValueError(
                 f"Names that begin with {RESERVED!r} are taken. Rename {name!r}."
             )
-        if (maker := registry.maker_of(type(thing))) not in (None, xb.name):
+        if (maker := registry.maker_of(type(xb.unwrap(thing)))) not in (None, xb.name):
             raise InvalidTypeError(
                 f"{path_of(name)} belongs to {maker}, and these checkpoints to {xb.name}. "
                 "Give it a Checkpoints of its own backend."
             )
-        if model_backend(xb.unwrap(thing)) is not None:
+        if model_backend(thing) is not None:
             return "model"
         if "train" in xb.capabilities and runtime_of(xb).hooks.xb_is_optimizer(candidate=thing):
             return "optimizer"
@@ -55,19 +56,12 @@ class Objects:
         """Return the objects of one kind."""
         return {name: thing for name, thing in self.things.items() if self.kinds[name] == kind}
 
-    def open_maps(self, stack: ExitStack, *, writable: bool = False) -> dict[str, WeightMap]:
-        """Return each model's plan, valid until `stack` closes. Collective if one is sharded."""
+    def open_models(self, stack: ExitStack, *, writable: bool = False) -> dict[str, OpenModel]:
+        """Open each model until `stack` closes. Collective if one is sharded."""
         return {
-            name: stack.enter_context(open_map(self._xb, model, writable=writable))
+            name: OpenModel(self._xb, model, stack, writable=writable)
             for name, model in self.of_kind("model").items()
         }
-
-    def entries(self, plans: Mapping[str, WeightMap]) -> dict[str, Entry]:
-        """Describe the models and the optimizers, as this rank has them."""
-        entries = {name: model_entry(plan, path_of(name)) for name, plan in plans.items()}
-        for name, optimizer in self.of_kind("optimizer").items():
-            entries[name] = optimizer_entry(self._xb, optimizer, plans, path_of(name))
-        return entries
 
     def states(self) -> dict[str, Detached]:
         """Return this rank's state of each other object."""

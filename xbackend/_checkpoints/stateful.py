@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from xbackend._backend import Backend
+from xbackend._backend import Backend, runtime_of
 from xbackend._base.errors import (
     InvalidTypeError,
     InvalidValueError,
@@ -48,24 +48,21 @@ def setter_of(thing: Any, path: str) -> Callable[[Any], object]:
 
 def _native_class(thing: Any) -> str | None:
     """Name the framework's class that `thing` is or derives from, whose state no other can read."""
-    owners = {found.framework: name for name, found in catalogue().descriptors.items()}
+    owners = {
+        package: name
+        for name, found in catalogue().descriptors.items()
+        for package in (found.framework, *found.packages)
+    }
     for base in type(thing).__mro__:
         if hasattr(base, "state_dict") and (owner := owners.get(base.__module__.partition(".")[0])):
             return f"{owner}'s {base.__name__}"
     return None
 
 
-def gather_states(ranks: Ranks, own: Detached) -> list[Detached]:
-    """Return each rank's state, or just one if they are all alike."""
-    if ranks.size == 1 or len(set(ranks.gather(own.fingerprint))) == 1:
-        return [own]
-    return ranks.gather(lambda: own)
-
-
-def stateful_entry(thing: Any, states: list[Detached], path: str) -> Entry:
-    """Describe an object by its ranks' states."""
-    state = {"native_class": _native_class(thing), "ranks": [each.storable() for each in states]}
-    return Entry("state", state=state, path=path)
+def stateful_entry(thing: Any, state: Detached, path: str) -> Entry:
+    """Describe an object by this rank's state."""
+    stored = {"native_class": _native_class(thing), "ranks": [state.storable()]}
+    return Entry("state", state=stored, path=path)
 
 
 def prepare_stateful(xb: Backend, thing: Any, checkpoint: Checkpoint, name: str) -> Change:
@@ -79,21 +76,33 @@ def prepare_stateful(xb: Backend, thing: Any, checkpoint: Checkpoint, name: str)
             f"as {live_class or 'a plain object'}. Leave it out of the objects; for a rate "
             "that crosses frameworks, use xbackend.schedules with xb.train.set_lr."
         )
-    states = saved["ranks"] * (checkpoint.world_size // len(saved["ranks"]))
+
+    def state_of(rank: int) -> Any:
+        if len(saved["ranks"]) > 1:  # In version 1, rank 0 wrote them for all.
+            return attach(xb, saved["ranks"][rank])
+        own = rank and checkpoint.state(name, unread, rank=rank)
+        return attach(xb, (own or saved)["ranks"][0])
+
     if checkpoint.world_size == xb.world_size:
-        state = attach(xb, states[xb.rank])
+        state = state_of(xb.rank)
     elif isinstance(thing, Metrics):
-        state = merge_states([attach(xb, each) for each in states] if xb.is_main else [])
+        state = merge_states([*map(state_of, range(checkpoint.world_size * xb.is_main))])
     else:
-        state = attach(xb, states[0])
-        if len(saved["ranks"]) > 1 and not isinstance(thing, Loader):
+        state = state_of(0)
+        differs = len(saved["ranks"]) > 1 or checkpoint.objects[name].differs
+        if differs and not isinstance(thing, Loader):
             warnings.warn(
-                f"{path} differed between the {len(states)} ranks that saved it. Each of the "
-                f"{xb.world_size} ranks now gets rank 0's state.",
+                f"{path} differed between the {checkpoint.world_size} ranks that saved it. Each of "
+                f"the {xb.world_size} ranks now gets rank 0's state.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-    return Change(path, thing.state_dict, setter_of(thing, path), state)
+
+    def load(new: Any) -> None:
+        setter_of(thing, path)(new)
+        runtime_of(xb).hooks.xb_state_loaded(thing=thing)
+
+    return Change(path, thing.state_dict, load, state)
 
 
 @contextmanager

@@ -1,23 +1,46 @@
-"""State that may hold native tensors, on its way to the store and back."""
+"""State that may hold native tensors, on its way into a checkpoint and back."""
 
 from __future__ import annotations
 
+import functools
 import json
+import warnings
+from collections.abc import Collection
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from xbackend._backend import Backend, backend_named, runtime_of
 from xbackend._base.devices import CPU
-from xbackend._base.nests import flatten
+from xbackend._base.nests import flatten, render
 from xbackend._formats.checksums import crc32
 from xbackend._formats.copies import Array, bytes_of
-from xbackend._formats.lazy import HeldArray, LazyArray
-from xbackend._storage import decode, encode
+from xbackend._formats.lazy import HeldArray, LazyArray, Shape, StoredArray
+from xbackend._formats.urls import Url
+from xbackend._storage import Checkpoint, decode, encode
+from xbackend._storage.tiles import TiledArray
 from xbackend._weights.live import lazy_tensors
 
 
 def path_of(name: str) -> str:
     """Return what errors call the object of that name."""
     return f"objects[{name!r}]"
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """Return a dtype's name, which numpy is slow to work out."""
+    return dtype.name
+
+
+def preload(checkpoint: Checkpoint, array: LazyArray) -> None:
+    """Read an array once if reading it could still fail, so that it fails before any change.
+
+    A local checkpoint's own arrays are in files that are open already. What comes over the network
+    is kept on the local disk.
+    """
+    if isinstance(checkpoint.folder, Url) or not isinstance(array, (StoredArray, TiledArray)):
+        array.values()
 
 
 def checksum(array: LazyArray) -> int:
@@ -41,7 +64,7 @@ class Detached(NamedTuple):
         return (crc32(json.dumps(self.tree).encode()), *arrays)
 
     def storable(self) -> dict[str, Any]:
-        """Return the form for the store, which `attach` undoes."""
+        """Return the form that is saved, which `attach` undoes."""
         arrays = {key: HeldArray.of(array) for key, array in self.arrays.items()}
         return {"value": decode(self.tree, arrays, unread), "on_cpu": self.on_cpu}
 
@@ -74,3 +97,22 @@ def attach(xb: Backend, stored: dict[str, Any]) -> Any:
         tensor = runtime_of(xb).converter.to_tensor(array.read(), copy=False)
         tensors.append(tensor if on_cpu else xb.move(tensor))
     return flat.rebuild(tensors)
+
+
+def warn_of_layout(
+    xb: Backend, origin: str, path: str, value: Any, weights: Collection[Shape]
+) -> None:
+    """Warn if a state from another framework seems to hold copies of a model's matrices."""
+    matrices = {tuple(sorted(shape)) for shape in weights if len(shape) > 1}
+    flat = flatten(value, lambda node: xb.is_tensor(node) or isinstance(node, np.ndarray), path)
+    for leaf, steps in zip(flat.leaves, flat.paths, strict=True):
+        is_unexplained = not weights and len(leaf.shape) > 1 and xb.is_tensor(leaf)
+        if is_unexplained or tuple(sorted(leaf.shape)) in matrices:
+            warnings.warn(
+                f"{render(path, steps)} comes back as {origin} laid it out. If it is a copy of a "
+                f"weight, {xb.name} may need it transposed. Only models are converted: keep such "
+                "copies in a model, as xb.train.average does.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return

@@ -16,6 +16,7 @@ from xbackend._base.errors import UnavailableError, describe_error
 from xbackend._plugins.discovery import EXTENSIONS, entry_points
 from xbackend.hookspecs import Descriptor
 from xbackend.hookspecs._markers import PROJECT
+from xbackend.hookspecs.checkpoints import CheckpointHooks
 from xbackend.hookspecs.core import CoreHooks
 from xbackend.hookspecs.data import DataHooks
 from xbackend.hookspecs.dist import DistHooks
@@ -45,6 +46,7 @@ class Hooks(
     StateHooks,
     CaptureHooks,
     GenerationHooks,
+    CheckpointHooks,
     RunHooks,
     Protocol,
 ):
@@ -66,7 +68,7 @@ def load_plugins(name: str, descriptor: Descriptor, *, core: bool = True) -> Plu
     Without `core`, the modules need not have the core group.
     """
     manager = pluggy.PluginManager(PROJECT)
-    for specs in (*GROUPS.values(), RunHooks):
+    for specs in (*GROUPS.values(), CheckpointHooks, RunHooks):
         manager.add_hookspecs(specs)
     for module in descriptor.hooks:
         try:

@@ -1,32 +1,32 @@
-"""Checkpoints on disk, for one process and no framework. See docs/checkpoint-format.md.
+"""Stored checkpoints, local or remote, with no framework. See docs/checkpoint-format.md.
 
-Saving is two calls, so that everything is checked before anything is written:
-
-    plan = SavePlan({"model": Entry("model", arrays=weights)})
-    CheckpointDirectory(directory, keep=3).save(step, plan, backend="torch", world_size=2)
+Rank 0 opens a `Draft`. Each rank makes a `SavePlan` of its share and calls `Save.write`. Rank 0
+then calls `Save.commit`, and closes the draft. The ranks meet only through the draft's files, so
+all of this can run in a thread.
 
 An array is a numpy array of any strides, or any `LazyArray` of `xbackend._formats`. Each is
-fetched once, in the calling thread, and is done with before the next is fetched.
-`SavePlan(from_tensor=...)` and `Checkpoint.state(to_tensor=...)` carry a state's native tensors.
+fetched once, in the thread that writes, and is done with before the next is fetched.
 
-Restoring verifies first, and then reads only what is asked for:
+A restore verifies first, and then reads only what is asked for:
 
-    checkpoint = store.newest()             # or store.open(step); None if there is no checkpoint
-    stored = checkpoint.arrays("model")     # shapes and dtypes, nothing read yet
+    checkpoint = CheckpointDirectory(path).open()   # None if there is no checkpoint
+    stored = checkpoint.arrays("model")             # shapes and dtypes, nothing read yet
     state = checkpoint.state("loader")
 
-Once one rank has chosen and verified a step, the others can `store.open(step, verify=False)` and
-compare `fingerprint`.
+Ranks that share the checking go through a `Search` instead of `open`.
 
-`CorruptCheckpointError` means damage, which `newest` passes over with a warning.
+`CorruptCheckpointError` means damage, which a search passes over with a warning.
 `RefusedCheckpointError` and `StorageError` (the file system refused) are never passed over.
 """
 
 from xbackend._storage.checkpoint import Checkpoint
 from xbackend._storage.codec import decode, encode
-from xbackend._storage.directory import CheckpointDirectory
+from xbackend._storage.directory import CheckpointDirectory, Search
 from xbackend._storage.faults import CorruptCheckpointError, RefusedCheckpointError
-from xbackend._storage.overview import is_checkpoint, model_files, summary
+from xbackend._storage.manifest import Manifest
+from xbackend._storage.overview import is_checkpoint, model_contents, summary
+from xbackend._storage.retention import Retention
+from xbackend._storage.save import Save
 from xbackend._storage.save_plan import Entry, SavePlan
 
 __all__ = [
@@ -34,11 +34,15 @@ __all__ = [
     "CheckpointDirectory",
     "CorruptCheckpointError",
     "Entry",
+    "Manifest",
     "RefusedCheckpointError",
+    "Retention",
+    "Save",
     "SavePlan",
+    "Search",
     "decode",
     "encode",
     "is_checkpoint",
-    "model_files",
+    "model_contents",
     "summary",
 ]

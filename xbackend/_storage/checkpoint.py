@@ -1,74 +1,104 @@
-"""One checkpoint folder, opened for reading."""
+"""One checkpoint, opened for reading."""
 
 from __future__ import annotations
 
 import json
-import os
-import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from xbackend._base.arguments import did_you_mean
-from xbackend._base.errors import InvalidValueError, NotFoundError, XBackendError
+from xbackend._base.errors import InvalidValueError, XBackendError
 from xbackend._formats import safetensors_files
-from xbackend._formats.blobs import MalformedError, OpenFile, RefusedError
+from xbackend._formats.blobs import Blob, MalformedError, RefusedError
 from xbackend._formats.copies import in_threads
-from xbackend._formats.lazy import LazyArray
+from xbackend._formats.lazy import LazyArray, Shape
+from xbackend._formats.urls import Url
 from xbackend._storage.codec import ToTensor, decode
 from xbackend._storage.faults import CorruptCheckpointError, RefusedCheckpointError, storage_errors
-from xbackend._storage.manifest import ObjectRecord, read_manifest
+from xbackend._storage.folders import LocalFolder, RemoteFolder
+from xbackend._storage.index import decode_index
+from xbackend._storage.manifest import Manifest, ObjectRecord, manifest_name, read_manifest
+from xbackend._storage.tiles import Box, stored_name
 
 
 class Checkpoint:
-    """A checkpoint whose manifest and file sizes are sound; `verify` checks the contents.
+    """A checkpoint whose manifest is sound; `verify` checks the rest.
 
-    Its files stay open for as long as it or its arrays live. So what was verified is what is read,
-    even if another job prunes or replaces the folder meanwhile.
-
-    Args:
-        folder: One step's folder.
-        names: The objects whose files are opened; all by default.
+    A file is opened when it is first needed, and stays open for as long as this object or its
+    arrays live. So what was verified is what is read, even if another job prunes the folder.
 
     Attributes:
-        folder: As given.
-        step, backend, world_size, created: As saved.
-        objects: Each object's record by name, with its `kind` and `metadata`.
-        files: Each file's size and checksum by name.
+        folder: One step's folder.
+        manifest: Its manifest, of which `step`, `backend`, `world_size` and `objects` are copies.
         fingerprint: A checksum of the manifest, by which ranks can tell that they opened one save.
 
     Raises:
-        CorruptCheckpointError: The manifest is damaged, or a file is missing or of another size.
+        CorruptCheckpointError: The manifest is damaged. Any method raises it for another file.
         RefusedCheckpointError: The format is newer, or a file lies outside the folder.
+        MovedError: Another job has replaced or deleted the folder meanwhile.
     """
 
-    def __init__(self, folder: Path, names: Iterable[str] | None = None) -> None:
+    def __init__(self, folder: Path | Url) -> None:
         self.folder = folder
-        with storage_errors(f"read the checkpoint {folder}"):
-            manifest = read_manifest(folder)
-            self.step, self.created = manifest.step, manifest.created
-            self.backend, self.world_size = manifest.backend, manifest.world_size
-            self.objects = manifest.objects
-            self.fingerprint = zlib.crc32(manifest.to_bytes())
-            self.files = manifest.files
-            wanted = [self._object(name) for name in (self.objects if names is None else names)]
-            self._opened = {name: self._open(name) for record in wanted for name in record.files}
+        self._folder = RemoteFolder(folder) if isinstance(folder, Url) else LocalFolder(folder)
+        with self._opening():
+            self.manifest = manifest = read_manifest(folder)
+        self.step, self.objects = manifest.step, manifest.objects
+        self.backend, self.world_size = manifest.backend, manifest.world_size
+        self.fingerprint = manifest.checksum
+        self._manifests = {0: manifest}
+        self._files: dict[str, Blob] = {}
+        self._shards: dict[tuple[str, int], dict[str, LazyArray]] = {}
 
-    def verify(self) -> None:
-        """Read every opened file, and raise CorruptCheckpointError if one fails its checksum."""
-        largest_first = sorted(self._opened, key=lambda name: -self._opened[name].size)
-        in_threads(self._verify_file, largest_first)
+    def verify(self, rank: int = 0, size: int = 1, names: Iterable[str] | None = None) -> None:
+        """Check the checksums of one of `size` shares of the files, of all objects by default."""
+        writers = len(self.manifest.ranks) + 1
+        wanted = list(self.objects if names is None else names)
+        files = [
+            (self._file(writer, file), file, self._manifest_of(writer).files[file].crc32)
+            for writer in range(rank % writers, writers, size)
+            for name in wanted
+            for file in self._record(name, writer).files
+        ]
+        # With more readers than writers, several readers deal out one writer's files.
+        loads, own = [0] * len(range(rank % writers, size, writers)), []
+        for entry in sorted(files, key=lambda entry: -entry[0].size):
+            reader = loads.index(min(loads))
+            loads[reader] += entry[0].size
+            own += [entry] if reader == rank // writers else []
+        with storage_errors(f"read the checkpoint {self.folder}"):
+            in_threads(lambda entry: self._verify_file(*entry), own)
+
+    def sizes(self, name: str) -> list[int]:
+        """The size of each file of an object."""
+        return [
+            self._manifest_of(rank).files[file].size
+            for rank in range(len(self.manifest.ranks) + 1)
+            for file in self._record(name, rank).files
+        ]
 
     def arrays(self, name: str) -> dict[str, LazyArray]:
         """An object's arrays by key, unread. Each has `shape`, `dtype`, `read` and `read_into`."""
-        return self._arrays_in(self._object(name).shards)
+        index = self._record(name).index
+        if index is None:
+            return dict(self._shards_of(name, 0))
+        file = self._file(0, index)
+        try:
+            return decode_index(file.read(0, file.size), partial(self._tile, name))
+        except (LookupError, TypeError, ValueError, MalformedError) as error:
+            raise CorruptCheckpointError(f"{self.folder / index} is damaged: {error!r}.") from error
 
-    def state(self, name: str, to_tensor: ToTensor | None = None) -> Any:
-        """An object's state. `to_tensor` is given each stored tensor, unread."""
-        record = self._object(name)
+    def state(self, name: str, to_tensor: ToTensor | None = None, *, rank: int = 0) -> Any:
+        """The state that a rank wrote, if any. `to_tensor` is given each stored tensor, unread."""
+        if rank and not self._record(name).differs:
+            return None
+        record = self._record(name, rank)
         if record.state is None:
             return None
-        file, arrays = self._opened[record.state], self._arrays_in(record.state_shards)
+        file, arrays = self._file(rank, record.state), self._arrays_in(rank, record.state_shards)
         from_caller: list[Exception] = []
 
         def convert(array: LazyArray) -> Any:
@@ -83,43 +113,71 @@ class Checkpoint:
         except (LookupError, TypeError, ValueError, RecursionError) as error:
             if from_caller or isinstance(error, XBackendError):
                 raise
-            raise CorruptCheckpointError(f"{file.path} cannot be decoded: {error!r}.") from error
+            raise CorruptCheckpointError(
+                f"{self.folder / record.state} cannot be decoded: {error!r}."
+            ) from error
 
-    def _object(self, name: str) -> ObjectRecord:
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        with storage_errors(f"read the checkpoint {self.folder}"):
+            try:
+                yield
+            except CorruptCheckpointError:
+                self._folder.require_unmoved()
+                raise
+            self._folder.require_unmoved()
+
+    def _manifest_of(self, rank: int) -> Manifest:
+        if rank not in self._manifests:
+            name = manifest_name(self.manifest.tag, rank)
+            with self._opening():
+                found = read_manifest(self.folder, name)
+                if [found.checksum] != self.manifest.ranks[rank - 1 : rank]:
+                    raise CorruptCheckpointError(f"{self.folder / name} is from another save.")
+            self._manifests[rank] = found
+        return self._manifests[rank]
+
+    def _record(self, name: str, rank: int = 0) -> ObjectRecord:
         if name not in self.objects:
             raise InvalidValueError(
                 f"{self.folder} holds no object {name!r}. It holds: "
                 f"{', '.join(map(repr, self.objects))}.{did_you_mean(str(name), self.objects)}"
             )
-        return self.objects[name]
+        return self._manifest_of(rank).objects.get(name) or ObjectRecord("", {}, [], None, [])
 
-    def _open(self, name: str) -> OpenFile:
-        path = self.folder / name
-        if path.is_symlink() and Path(os.path.realpath(path)).parent != self.folder.resolve():
-            raise RefusedCheckpointError(
-                f"{path} is a link that points outside its folder. If you made the link, copy the "
-                "folder with `cp -rL` and use the copy."
-            )
-        try:
-            file = OpenFile(path)
-        except (NotFoundError, InvalidValueError):
-            raise CorruptCheckpointError(f"{path} is missing.") from None
-        if file.size != (size := self.files[name].size):
-            raise CorruptCheckpointError(f"{path} has {file.size} bytes; {size} were written.")
-        return file
+    def _file(self, rank: int, name: str) -> Blob:
+        if name not in self._files:
+            with self._opening():
+                self._files[name] = self._folder.open(name, self._manifests[rank].files[name].size)
+        return self._files[name]
 
-    def _verify_file(self, name: str) -> None:
-        if f"{self._opened[name].checksum():08x}" != self.files[name].crc32:
+    def _verify_file(self, file: Blob, name: str, crc32: str) -> None:
+        if f"{file.checksum():08x}" != crc32:
             raise CorruptCheckpointError(f"{self.folder / name} does not match its checksum.")
 
-    def _arrays_in(self, shards: list[str]) -> dict[str, LazyArray]:
+    def _tile(self, name: str, key: str, shape: Shape, rank: int, box: Box) -> LazyArray:
+        tile = self._shards_of(name, rank).get(stored_name(key, shape, box))
+        if tile is None or tile.shape != box.shape:
+            raise CorruptCheckpointError(f"{self.folder} lacks rank {rank}'s part of {key!r}.")
+        return tile
+
+    def _shards_of(self, name: str, rank: int) -> dict[str, LazyArray]:
+        if (name, rank) not in self._shards:
+            self._shards[name, rank] = self._arrays_in(rank, self._record(name, rank).shards)
+        return self._shards[name, rank]
+
+    def _arrays_in(self, rank: int, shards: list[str]) -> dict[str, LazyArray]:
         arrays: dict[str, LazyArray] = {}
-        for file in (self._opened[name] for name in shards):
+        for name in shards:
             try:
-                found: Any = safetensors_files.read(file).root
+                found: Any = safetensors_files.read(self._file(rank, name)).root
             except MalformedError as error:
-                raise CorruptCheckpointError(f"{file.path} is damaged: {error}.") from error
+                raise CorruptCheckpointError(
+                    f"{self.folder / name} is damaged: {error}."
+                ) from error
             except RefusedError as error:
-                raise RefusedCheckpointError(f"Cannot read {file.path}: {error}") from error
+                raise RefusedCheckpointError(
+                    f"Cannot read {self.folder / name}: {error}"
+                ) from error
             arrays.update(found)
         return arrays

@@ -1,170 +1,165 @@
-"""A directory of checkpoints: saving a step safely, and finding the newest sound one."""
+"""A directory of checkpoints, local or remote: beginning a save, and choosing one to restore."""
 
 from __future__ import annotations
 
-import os
 import warnings
-from datetime import datetime, timezone
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from xbackend._base.arguments import whole_number
 from xbackend._base.errors import InvalidValueError, NotFoundError
-from xbackend._formats.detection import as_path
-from xbackend._storage import manifest, steps, work_folder
+from xbackend._formats.urls import Url
+from xbackend._storage import remote_steps, steps
 from xbackend._storage.checkpoint import Checkpoint
-from xbackend._storage.faults import CorruptCheckpointError, storage_errors
-from xbackend._storage.save_plan import SavePlan
-from xbackend._storage.writer import write_files
-
-
-class _MovedError(Exception):
-    """Another job renamed the folder while it was being opened."""
+from xbackend._storage.drafts import Draft, LocalDraft
+from xbackend._storage.faults import CorruptCheckpointError, MovedError, storage_errors
+from xbackend._storage.manifest import looks_like_checkpoint
+from xbackend._storage.retention import best_first
 
 
 class CheckpointDirectory:
-    """The checkpoints in one directory. Only `save` changes anything, or creates the directory.
+    """The checkpoints in one directory. Only a draft changes anything, or creates the directory.
 
-    Args:
-        directory: It is made absolute at once.
-        keep: How many of the highest steps a save leaves; all by default.
+    Attributes:
+        directory: A URL, or a path that was made absolute at once.
     """
 
-    def __init__(self, directory: str | os.PathLike[str], *, keep: int | None = None) -> None:
-        self.directory = as_path(directory, "directory").absolute()
-        self.keep = None if keep is None else whole_number("keep", keep, low=1)
+    def __init__(self, directory: Path | Url) -> None:
+        self.directory = directory if isinstance(directory, Url) else directory.absolute()
 
     def steps(self) -> list[int]:
         """The saved steps in rising order, whether sound or not."""
-        return list(self._folders())
+        return [step for step, _ in self.newest_first()][::-1]
 
-    def save(self, step: int, plan: SavePlan, *, backend: str, world_size: int) -> Path:
-        """Write `plan` as the checkpoint of `step`, atomically and durably; return its folder.
+    def draft(self, step: int, token: str) -> Draft:
+        """Return the draft that `token` stands for, without touching it."""
+        if isinstance(self.directory, Url):
+            return remote_steps.RemoteDraft(self.directory, step, token)
+        return LocalDraft(self.directory, step, token)
 
-        Then higher steps are set aside, and old ones pruned. A failure before that changes no
-        checkpoint. An error from fetching an array passes through.
-
-        Raises:
-            StorageError: The file system refused, or something else has the folder's name.
-            TimeoutError: Another job is stuck in the middle of its renames.
-        """
-        step, directory = whole_number("step", step), self.directory
-        with storage_errors(f"save step {step} in {directory}"):
-            work_folder.make_directory(directory)
-            steps.check_target(directory, step)
-            work_folder.remove_leftovers(directory)  # First, as they may be what fills the disk.
-            with work_folder.work_folder(directory) as work:
-                _write(work / work_folder.STAGED, step, plan, backend, world_size)
-                with steps.directory_lock(directory):
-                    steps.finish_replacements(directory, work)
-                    folder = steps.publish(directory, step, work)
-                    steps.set_higher_aside(directory, step)
-                    if self.keep is not None:
-                        steps.prune(directory, step, self.keep, work)
-        return folder
-
-    def open(self, step: int, *, verify: bool = True) -> Checkpoint:
-        """Open the checkpoint of `step`. With `verify`, every byte of it has been checked.
-
-        Raises:
-            FileNotFoundError: There is no such step.
-            CorruptCheckpointError, RefusedCheckpointError: It cannot be used.
-        """
-        step = whole_number("step", step)
-        while True:
-            folders = self._folders()
-            if step not in folders:
-                saved = ", ".join(map(str, folders)) or "none"
-                raise NotFoundError(f"{self.directory} has no step {step}. Saved steps: {saved}.")
+    def open(self, step: int | str | None = None, mode: str = "min") -> Checkpoint | None:
+        """Open what `Search` finds, with every byte of it checked by this process."""
+        search = Search(self, step, mode)
+        while (checkpoint := search.next()) is not None:
             try:
-                return _open(folders[step], step, verify)
-            except _MovedError:
+                checkpoint.verify()
+            except MovedError:
                 continue
             except CorruptCheckpointError as error:
-                raise CorruptCheckpointError(
-                    f"The checkpoint of step {step} is corrupt: {error} Restore another step."
-                ) from error
+                search.reject(checkpoint.step, str(error))
+                continue
+            search.accept(checkpoint)
+            break
+        return checkpoint
 
-    def newest(self) -> Checkpoint | None:
-        """Open the highest sound step, verified, and warn of each corrupt one above it.
+    def newest_first(self) -> Iterator[tuple[int, Path | Url]]:
+        """Yield each step, sound or not, with its folder."""
+        directory, is_empty = self.directory, True
+        with storage_errors(f"list the checkpoints in {directory}"):
+            found: Iterator[tuple[int, Path | Url]] = (
+                remote_steps.newest_first(directory)
+                if isinstance(directory, Url)
+                else reversed(steps.find_steps(directory).items())
+            )
+            for pair in found:
+                is_empty = False
+                yield pair
+            if is_empty and looks_like_checkpoint(directory):
+                # To answer "no checkpoint" here would start the job from scratch.
+                raise InvalidValueError(
+                    f"{directory} is one checkpoint, not a directory of them. Pass the folder "
+                    "above it, and choose with step=."
+                )
+
+
+class Search:
+    """Offers checkpoints in turn, until the caller has found one sound.
+
+    Args:
+        directory: Where to look.
+        wanted: A step, "best", or None for the highest. Only a step has no second choice.
+        mode: Whether the "min" or the "max" score is best.
+    """
+
+    def __init__(self, directory: CheckpointDirectory, wanted: int | str | None, mode: str) -> None:
+        self._directory, self._wanted, self._mode = directory, wanted, mode
+        self._faults: dict[int, str] = {}
+
+    def next(self) -> Checkpoint | None:
+        """Open the first choice that has not been rejected, with only its manifest checked.
 
         Returns:
-            None only if there is no checkpoint at all.
+            None only if there is no checkpoint at all, and no step was asked for by number.
 
         Raises:
-            CorruptCheckpointError: There are checkpoints, and none is sound.
-            RefusedCheckpointError: One that would be next is refused. It is never passed over.
+            FileNotFoundError: There is no such step, or none with a score.
+            CorruptCheckpointError: No choice is left.
+            RefusedCheckpointError: The next choice is refused. It is never passed over.
         """
         while True:
-            try:
-                return self._newest()
-            except _MovedError:
-                continue
+            with suppress(MovedError):
+                return self._next()
 
-    def _newest(self) -> Checkpoint | None:
-        faults: dict[int, CorruptCheckpointError] = {}
-        for step, folder in reversed(self._folders().items()):
-            try:
-                checkpoint = _open(folder, step, verify=True)
-            except CorruptCheckpointError as error:
-                faults[step] = error
-                continue
-            for skipped, fault in faults.items():
-                warnings.warn(
-                    f"The checkpoint of step {skipped} is corrupt: {fault} Taking step {step}.",
-                    RuntimeWarning,
-                    stacklevel=3,
+    def reject(self, step: int, fault: str) -> None:
+        """Note that a step is corrupt."""
+        self._faults[step] = fault
+
+    def accept(self, checkpoint: Checkpoint) -> None:
+        """Warn of the steps that were passed over for this one, and of a doubtful ranking."""
+        if self._wanted == "best" and checkpoint.manifest.mode != self._mode:
+            warnings.warn(
+                f"Step {checkpoint.step} is the best by mode={self._mode!r}, but it was saved with "
+                f"mode={checkpoint.manifest.mode!r}. Pass the mode that you mean to Checkpoints.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        for step, fault in self._faults.items():
+            warnings.warn(
+                f"The checkpoint of step {step} is corrupt: {fault} Taking step {checkpoint.step}.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def _next(self) -> Checkpoint | None:
+        place, wanted = self._directory.directory, self._wanted
+        candidates = self._candidates()
+        if wanted == "best":
+            folders = {each.step: (each.manifest, each.folder) for each in candidates}
+            if ranked := best_first([manifest for manifest, _ in folders.values()], self._mode):
+                return Checkpoint(folders[ranked[0].step][1])
+            if folders and not self._faults:
+                raise NotFoundError(
+                    f"No checkpoint in {place} has a score and finite weights, so none is best. "
+                    "Pass score= to save(), or restore without step=."
                 )
-            return checkpoint
-        if faults:
-            listed = "".join(f"\n  step {step}: {fault}" for step, fault in faults.items())
+        elif (first := next(candidates, None)) is not None:
+            return first
+        if isinstance(wanted, int) and self._faults:
             raise CorruptCheckpointError(
-                f"Every checkpoint in {self.directory} is corrupt. Bring back a copy, or move them "
-                f"away to start from scratch.{listed}"
+                f"The checkpoint of step {wanted} is corrupt: {self._faults[wanted]} Restore "
+                "another step."
+            )
+        if isinstance(wanted, int):
+            saved = ", ".join(map(str, self._directory.steps())) or "none"
+            raise NotFoundError(f"{place} has no step {wanted}. Saved steps: {saved}.")
+        if self._faults:
+            listed = "".join(f"\n  step {step}: {fault}" for step, fault in self._faults.items())
+            raise CorruptCheckpointError(
+                f"Every {'scored ' * (wanted == 'best')}checkpoint in {place} is corrupt. Bring "
+                f"back a copy, or move them away to start from scratch.{listed}"
             )
         return None
 
-    def _folders(self) -> dict[int, Path]:
-        with storage_errors(f"list the checkpoints in {self.directory}"):
-            found = steps.find_steps(self.directory)
-            if not found and manifest.looks_like_checkpoint(self.directory):
-                # To answer "no checkpoint" here would start the job from scratch.
-                raise InvalidValueError(
-                    f"{self.directory} is one checkpoint, not a directory of them. Pass the folder "
-                    "above it, and choose with step=."
-                )
-            return found
-
-
-def _write(folder: Path, step: int, plan: SavePlan, backend: str, world_size: int) -> None:
-    folder.mkdir()
-    files = write_files(folder, plan.files())
-    created = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    contents = manifest.Manifest(step, backend, world_size, created, plan.records, files)
-    write_files(folder, [(manifest.NAME, [contents.to_bytes()])])
-    work_folder.sync_folder(folder)
-
-
-def _open(folder: Path, step: int, verify: bool) -> Checkpoint:
-    before = _identity(folder)
-    try:
-        checkpoint = Checkpoint(folder)
-    except CorruptCheckpointError:
-        if before is None or _identity(folder) != before:
-            raise _MovedError from None
-        raise
-    if _identity(folder) != before:
-        raise _MovedError
-    if checkpoint.step != step:
-        raise CorruptCheckpointError(f"{folder} holds step {checkpoint.step}; it was renamed.")
-    if verify:
-        checkpoint.verify()
-    return checkpoint
-
-
-def _identity(folder: Path) -> tuple[int, int] | None:
-    try:
-        status = folder.lstat()
-    except FileNotFoundError:
-        return None
-    # An inode's number is soon used again, but then its time of change differs.
-    return status.st_ino, status.st_ctime_ns
+    def _candidates(self) -> Iterator[Checkpoint]:
+        for step, folder in self._directory.newest_first():
+            if step in self._faults or (isinstance(self._wanted, int) and step != self._wanted):
+                continue
+            try:
+                checkpoint = Checkpoint(folder)
+            except CorruptCheckpointError as error:
+                self.reject(step, str(error))
+                continue
+            if checkpoint.step == step:
+                yield checkpoint
+            else:
+                self.reject(step, f"{folder} holds step {checkpoint.step}; it was renamed.")

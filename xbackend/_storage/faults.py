@@ -1,4 +1,4 @@
-"""How the store reports trouble: damage, refusals and what the file system would not do."""
+"""Trouble with stored checkpoints: damage, refusals and what the file system would not do."""
 
 from __future__ import annotations
 
@@ -15,6 +15,10 @@ class CorruptCheckpointError(InvalidValueError):
 
 class RefusedCheckpointError(InvalidValueError):
     """A checkpoint is intact but must not be read. No older one is taken in its place."""
+
+
+class MovedError(StorageError):
+    """Another job pruned or replaced a checkpoint while it was being opened."""
 
 
 @contextmanager

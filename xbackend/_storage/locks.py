@@ -12,7 +12,8 @@ from pathlib import Path
 from xbackend._base.errors import WaitTimeoutError
 
 # What flock answers on a file system that has no locks, such as Lustre mounted without them.
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+# Cray's DVS passes on 524, the kernel's own "not supported", for which there is no name.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, 524)
 
 
 class Lock:

@@ -1,21 +1,29 @@
-"""The manifest: what a checkpoint holds, and the checksums that prove it whole."""
+"""The manifest: what a checkpoint holds, and the checksums that prove it whole.
+
+It lists rank 0's files. Each other rank's are in a manifest of its own, whose checksum it has.
+"""
 
 from __future__ import annotations
 
 import json
+import math
 import re
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from xbackend._formats.urls import Url
 from xbackend._storage.faults import CorruptCheckpointError, RefusedCheckpointError
 
 NAME = "manifest.json"
 FORMAT = "xbackend-checkpoint"
-VERSION = 1
+VERSION = 2
 # Every other file that we write, such as "00-model.0001.safetensors".
-DATA_FILE = re.compile(r"[0-9]{2,}-[\w-]*\.(state\.json|(state\.)?[0-9]{4,}\.safetensors)")
+DATA_FILE = re.compile(
+    r"[0-9]{2,}-[\w-]*(\.[0-9a-f]{16})?(\.r[0-9]+)?"
+    r"\.((state|index)\.json|(state\.)?[0-9]{4,}\.safetensors)"
+)
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _T = TypeVar("_T")
@@ -31,36 +39,75 @@ class FileRecord:
 
 @dataclass(frozen=True)
 class ObjectRecord:
-    """One named object: its kind, its metadata and the names of its files."""
+    """One named object: its kind, its metadata and the names of one rank's files of it.
+
+    Attributes:
+        index: The file that says where its arrays are, unless rank 0 wrote them all.
+        differs: Whether some rank has a state of its own beside rank 0's.
+    """
 
     kind: str
     metadata: dict[str, str]
     shards: list[str]
     state: str | None
     state_shards: list[str]
+    index: str | None = None
+    differs: bool = False
 
     @property
     def files(self) -> list[str]:
-        return [*self.shards, *([] if self.state is None else [self.state]), *self.state_shards]
+        return [*self.shards, *filter(None, (self.state, self.index)), *self.state_shards]
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """The contents of manifest.json."""
+    """The contents of manifest.json, or of another rank's manifest.
+
+    Attributes:
+        tag: What the names of this save's files have in them, if several saves share a folder.
+        ranks: The checksum of the manifest of each rank from 1 up.
+        score, mode: What the checkpoint is ranked by, and whether "min" or "max" is best.
+        finite: Whether its trained weights are.
+    """
 
     step: int
     backend: str
     world_size: int
-    created: str
-    objects: dict[str, ObjectRecord]
-    files: dict[str, FileRecord]
+    created: str = ""
+    objects: dict[str, ObjectRecord] = field(default_factory=dict)
+    files: dict[str, FileRecord] = field(default_factory=dict)
+    tag: str = ""
+    ranks: list[str] = field(default_factory=list)
+    score: float | None = None
+    mode: str = "min"
+    finite: bool = True
+    version: int = VERSION
+
+    @property
+    def checksum(self) -> str:
+        return _checksum(self._document())
 
     def to_bytes(self) -> bytes:
-        document = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        document = self._document()
         return (json.dumps({**document, "crc32": _checksum(document)}, indent=1) + "\n").encode()
 
+    def _document(self) -> dict[str, Any]:
+        is_json = self.score is None or math.isfinite(self.score)
+        score = self.score if is_json else repr(self.score)
+        return {"format": FORMAT, "version": self.version, **asdict(self), "score": score}
 
-def read_manifest(folder: Path) -> Manifest:
+
+def name_suffix(tag: str, rank: int) -> str:
+    """Return what sets the names of one rank's files apart from all others in their folder."""
+    return f".{tag}" * bool(tag) + f".r{rank:05d}" * bool(rank)
+
+
+def manifest_name(tag: str, rank: int) -> str:
+    """Return the name of one rank's manifest."""
+    return f"manifest{name_suffix(tag, rank)}.json" if rank else NAME
+
+
+def read_manifest(folder: Path | Url, name: str = NAME) -> Manifest:
     """Read and check the manifest of `folder`.
 
     Raises:
@@ -68,7 +115,7 @@ def read_manifest(folder: Path) -> Manifest:
         RefusedCheckpointError: It is of a newer version, or names a file outside the folder.
         OSError: It could not be read.
     """
-    path = folder / NAME
+    path = folder / name
     try:
         document = json.loads(path.read_bytes())
     except (FileNotFoundError, IsADirectoryError):
@@ -86,25 +133,27 @@ def read_manifest(folder: Path) -> Manifest:
         )
     try:
         manifest = _parse(document)
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise CorruptCheckpointError(f"{path} has a missing or wrong field: {error}.") from None
     used = [name for record in manifest.objects.values() for name in record.files]
-    for name in (*used, *manifest.files):
-        if "/" in name or "\\" in name or ":" in name or name == "..":
+    for file in (*used, *manifest.files, manifest.tag):
+        if "/" in file or "\\" in file or ":" in file or file == "..":
             raise RefusedCheckpointError(
-                f"{path} names {name!r}, which points outside its folder. xbackend did not write "
+                f"{path} names {file!r}, which points outside its folder. xbackend did not write "
                 "this: do not trust the checkpoint, and move it away to use an older one."
             )
     if document.pop("crc32", None) != _checksum(document):
         raise CorruptCheckpointError(f"{path} does not match its own checksum.")
     names_agree = sorted(used) == sorted(manifest.files) and all(map(_PLAIN_NAME.fullmatch, used))
-    if version != VERSION or not names_agree:
-        raise CorruptCheckpointError(f"{path} does not follow format version {VERSION}.")
+    if version not in (1, VERSION) or not names_agree:
+        raise CorruptCheckpointError(f"{path} does not follow format version {version}.")
     return manifest
 
 
-def looks_like_checkpoint(folder: Path) -> bool:
+def looks_like_checkpoint(folder: Path | Url) -> bool:
     """Whether `folder` is one of our checkpoints, sound or damaged."""
+    if isinstance(folder, Url):
+        return NAME in folder.listing() and f'"{FORMAT}"'.encode() in (folder / NAME).read_bytes()
     try:
         if any(DATA_FILE.fullmatch(path.name) for path in folder.iterdir()):
             return True
@@ -121,7 +170,18 @@ def _checksum(document: dict[str, Any]) -> str:
 
 
 def _parse(document: dict[str, Any]) -> Manifest:
+    since_version_2: dict[str, Any] = {}
+    if document["version"] != 1:
+        since_version_2 = {
+            "tag": _field(document, "tag", str),
+            "ranks": _names(document, "ranks"),
+            "score": None if document["score"] is None else float(document["score"]),
+            "mode": _field(document, "mode", str),
+            "finite": _field(document, "finite", bool),
+        }
     return Manifest(
+        **since_version_2,
+        version=document["version"],
         step=_field(document, "step", int),
         backend=_field(document, "backend", str),
         world_size=_field(document, "world_size", int),
@@ -133,6 +193,8 @@ def _parse(document: dict[str, Any]) -> Manifest:
                 shards=_names(record, "shards"),
                 state=None if record["state"] is None else _field(record, "state", str),
                 state_shards=_names(record, "state_shards"),
+                index=None if record.get("index") is None else _field(record, "index", str),
+                differs=bool(record.get("differs")),
             )
             for name, record in _field(document, "objects", dict).items()
         },

@@ -1,82 +1,89 @@
-"""A checkpoint folder as the weights code and `xbackend inspect` need it."""
+"""A checkpoint as the weights code and `xbackend inspect` need it."""
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 from xbackend._base.errors import InvalidValueError, NotFoundError
+from xbackend._formats.contents import Contents
+from xbackend._formats.urls import Url
 from xbackend._storage.checkpoint import Checkpoint
 from xbackend._storage.directory import CheckpointDirectory
 from xbackend._storage.faults import storage_errors
-from xbackend._storage.manifest import VERSION, looks_like_checkpoint
-from xbackend._storage.steps import find_steps
+from xbackend._storage.manifest import looks_like_checkpoint
+from xbackend._storage.tiles import Box, cropped
 
 
-def is_checkpoint(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` is one step's folder, sound or damaged, or a directory of such folders."""
-    folder = Path(path)
+def is_checkpoint(place: Path | Url) -> bool:
+    """Whether `place` is one step's folder, sound or damaged, or a directory of such folders."""
     try:
-        return looks_like_checkpoint(folder) or any(
-            map(looks_like_checkpoint, find_steps(folder).values())
+        return looks_like_checkpoint(place) or any(
+            looks_like_checkpoint(folder) for _, folder in CheckpointDirectory(place).newest_first()
         )
     except OSError:
+        if isinstance(place, Url):
+            raise
         return False
 
 
-def model_files(folder: str | os.PathLike[str], key: str | None = None) -> list[Path]:
-    """The verified shards of the one model in a checkpoint, or of the object that `key` names.
+def model_contents(place: Path | Url, key: str | None = None) -> Contents:
+    """The verified weights of the one model in a checkpoint, or of the object that `key` names.
 
     A directory of steps stands for its newest sound one.
 
     Raises:
         ValueError: The choice is ambiguous or empty, or the checkpoint is corrupt or refused.
     """
-    folder = Path(folder)
-    if not _is_one_step(folder):
-        folder = _newest(folder).folder
-    objects = Checkpoint(folder, ()).objects
+    is_one_step = _is_one_step(place)
+    checkpoint = Checkpoint(place) if is_one_step else _newest(place)
+    folder, objects = checkpoint.folder, checkpoint.objects
     if key is None:
         models = [name for name, record in objects.items() if record.kind == "model"]
         if len(models) != 1:
-            candidates = models or [name for name, record in objects.items() if record.shards]
+            candidates = models or [name for name, r in objects.items() if r.shards or r.index]
             choice = f" Choose with key= (--key on the command line): {_listed(candidates)}."
             raise InvalidValueError(
                 f"{folder} holds {'several models' if models else 'no model'}."
                 + (choice if candidates else f" It holds: {_listed(list(objects))}.")
             )
         key = models[0]
-    checkpoint = Checkpoint(folder, [key])
-    record = checkpoint.objects[key]
-    if not record.shards and record.kind != "model":
-        raise InvalidValueError(f"{key!r} in {folder} is a {record.kind} and holds no weights.")
-    checkpoint.verify()
-    return [folder / name for name in record.shards]
+    if is_one_step:
+        checkpoint.verify(names=[key])
+    arrays = checkpoint.arrays(key)
+    if not arrays and objects[key].kind != "model":
+        raise InvalidValueError(
+            f"{key!r} in {folder} is a {objects[key].kind} and holds no weights."
+        )
+    opened = {name: cropped(array, Box.whole(array.shape)) for name, array in arrays.items()}
+    return Contents("checkpoint", opened, "torch", objects[key].metadata)
 
 
-def summary(folder: str | os.PathLike[str]) -> str:
+def summary(place: Path | Url) -> str:
     """Describe a checkpoint, or a directory's newest, after checking every checksum.
 
     Raises:
         ValueError: The checkpoint is corrupt or refused.
     """
-    folder = Path(folder)
-    if _is_one_step(folder):
-        lines, checkpoint = [], Checkpoint(folder)
+    if _is_one_step(place):
+        lines, checkpoint = [], Checkpoint(place)
         checkpoint.verify()
     else:
-        checkpoint = _newest(folder)
-        lines = [f"{folder}: steps {', '.join(map(str, CheckpointDirectory(folder).steps()))}"]
+        checkpoint = _newest(place)
+        lines = [f"{place}: steps {', '.join(map(str, CheckpointDirectory(place).steps()))}"]
     rows = [("object", "kind", "arrays", "files", "bytes")]
     for name, record in checkpoint.objects.items():
-        size = sum(checkpoint.files[file].size for file in record.files)
-        counts = (f"{len(checkpoint.arrays(name)):,}", f"{len(record.files):,}", f"{size:,}")
+        sizes = checkpoint.sizes(name)
+        counts = (f"{len(checkpoint.arrays(name)):,}", f"{len(sizes):,}", f"{sum(sizes):,}")
         rows.append((name if name.isprintable() else repr(name), record.kind, *counts))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    manifest = checkpoint.manifest
     lines += [
-        f"{checkpoint.folder}: xbackend checkpoint, format version {VERSION}, checksums ok",
-        f"step {checkpoint.step}, saved {checkpoint.created} by {checkpoint.backend}, "
-        f"world size {checkpoint.world_size}",
+        f"{checkpoint.folder}: xbackend checkpoint, format version {manifest.version}, "
+        "checksums ok",
+        f"step {manifest.step}, saved {manifest.created} by {manifest.backend}, "
+        f"world size {manifest.world_size}"
+        + f", score {manifest.score}" * (manifest.score is not None)
+        + ", some trained weights are not finite" * (not manifest.finite),
         "",
     ]
     for row in rows:
@@ -85,15 +92,15 @@ def summary(folder: str | os.PathLike[str]) -> str:
     return "\n".join(lines)
 
 
-def _is_one_step(folder: Path) -> bool:
-    with storage_errors(f"read {folder}"):
-        return looks_like_checkpoint(folder)
+def _is_one_step(place: Path | Url) -> bool:
+    with storage_errors(f"read {place}"):
+        return looks_like_checkpoint(place)
 
 
-def _newest(directory: Path) -> Checkpoint:
-    checkpoint = CheckpointDirectory(directory).newest()
+def _newest(place: Path | Url) -> Checkpoint:
+    checkpoint = CheckpointDirectory(place).open()
     if checkpoint is None:
-        raise NotFoundError(f"{directory} is not a checkpoint, and holds none.")
+        raise NotFoundError(f"{place} is not a checkpoint, and holds none.")
     return checkpoint
 
 

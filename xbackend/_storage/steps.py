@@ -9,21 +9,26 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import TypeVar
 
 from xbackend._base.errors import InvalidValueError, StorageError
+from xbackend._formats.urls import Url
 from xbackend._storage.faults import storage_errors
 from xbackend._storage.locks import Lock, wait_for_lock
-from xbackend._storage.manifest import NAME, looks_like_checkpoint, read_manifest
+from xbackend._storage.manifest import NAME, Manifest, looks_like_checkpoint, read_manifest
+from xbackend._storage.retention import Retention
 from xbackend._storage.work_folder import STAGED, sync_folder
 
 _STEP = re.compile(r"\.?step-([0-9]+)(\.replaced)?")
 _LOCK_TIMEOUT = 600.0
+_Place = TypeVar("_Place", Path, Url)
 
 
-def step_folder(directory: Path, step: int) -> Path:
+def step_folder(directory: _Place, step: int) -> _Place:
     """Where the checkpoint of `step` belongs."""
     return directory / f"step-{step:08d}"
 
@@ -104,27 +109,58 @@ def set_higher_aside(directory: Path, step: int) -> None:
         # The highest goes last, so that a crash never leaves a middle one as the newest.
         moved = [_set_aside(path, found) for found, path in higher.items()]
         sync_folder(directory)
+    warn_of_rollback(step, list(higher), f"renamed to {moved[0].name} and the like in {directory}")
+
+
+def prune(directory: Path, step: int, retention: Retention, work: Path) -> None:
+    """Move the steps that are no longer wanted into `work`. Needs the lock."""
+    with pruning_after(step):
+        folders = find_steps(directory)
+        ours = [manifest for n, path in folders.items() if (manifest := own_manifest(path, n))]
+        for manifest in retention.surplus(ours, step):
+            os.rename(folders[manifest.step], work / folders[manifest.step].name)
+
+
+def warn_of_rollback(step: int, higher: list[int], fate: str) -> None:
+    """Say what became of the steps above `step`."""
     warnings.warn(
-        f"Step {step} was saved below existing steps ({listed}). They were renamed to "
-        f"{moved[0].name} and the like in {directory}; delete them when you no longer need them.",
+        f"Step {step} was saved below existing steps ({', '.join(map(str, higher))}). They were "
+        f"{fate}; delete them when you no longer need them.",
         RuntimeWarning,
-        stacklevel=4,
+        stacklevel=2,
     )
 
 
-def prune(directory: Path, step: int, keep: int, work: Path) -> None:
-    """Move all but `step` and the `keep - 1` steps below it into `work`. Needs the lock."""
+@contextmanager
+def pruning_after(step: int) -> Iterator[None]:
+    """Turn a failure to delete into a warning, since the save itself has succeeded."""
     try:
-        found = find_steps(directory).items()
-        older = [path for number, path in found if number < step and _is_ours(path, number)]
-        for path in older[: max(0, len(older) - (keep - 1))]:
-            os.rename(path, work / path.name)
+        yield
     except OSError as error:
         warnings.warn(
             f"Step {step} is saved, but an old checkpoint could not be removed: {error}.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=3,
         )
+
+
+def own_manifest(folder: Path | Url, step: int) -> Manifest | None:
+    """Return the manifest of a folder that is proven to be one we wrote, and so may be deleted."""
+    try:
+        manifest = read_manifest(folder)
+    except InvalidValueError:
+        return None
+    except OSError:
+        if isinstance(folder, Url):  # To take it for absent would let a sweep delete its files.
+            raise
+        return None
+    is_link = isinstance(folder, Path) and folder.is_symlink()
+    return manifest if manifest.step == step and not is_link else None
+
+
+def abandoned_name(name: str) -> str:
+    """Return a new name under which no restore finds `name`."""
+    return f"abandoned-{datetime.now(timezone.utc):%Y%m%dT%H%M%S}-{os.urandom(2).hex()}-{name}"
 
 
 def _replaced(directory: Path, step: int) -> Path:
@@ -156,23 +192,14 @@ def _may_be_ours(folder: Path) -> bool:
         return folder.is_symlink()
 
 
-def _is_ours(folder: Path, step: int) -> bool:
-    """Whether `folder` is proven to be one that we wrote, and so may be deleted."""
-    try:
-        return not folder.is_symlink() and read_manifest(folder).step == step
-    except (InvalidValueError, OSError):
-        return False
-
-
 def _retire(folder: Path, step: int, work: Path) -> None:
-    if _is_ours(folder, step):
+    if own_manifest(folder, step):
         os.rename(folder, work / f"replaced-{os.urandom(4).hex()}")
     else:
         _set_aside(folder, step)
 
 
 def _set_aside(folder: Path, step: int) -> Path:
-    stamp = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S}-{os.urandom(2).hex()}"
-    target = folder.with_name(f"abandoned-{stamp}-step-{step:08d}")
+    target = folder.with_name(abandoned_name(step_folder(folder, step).name))
     os.rename(folder, target)
     return target

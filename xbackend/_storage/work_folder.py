@@ -15,20 +15,20 @@ from pathlib import Path
 
 from xbackend._storage.locks import try_lock, wait_for_lock
 
+PREFIX = ".xbackend-work-"
 STAGED = "staged"
-_WORK = re.compile(r"(\.xbackend-work-[0-9a-f]{16})(\.lock)?")
+_WORK = re.compile(rf"({re.escape(PREFIX)}[0-9a-f]{{16}})(\.lock)?")
 _DEAD_WITHOUT_LOCKS = 24 * 3600
 
 
 @contextmanager
-def work_folder(directory: Path) -> Iterator[Path]:
-    """Yield a new locked folder in `directory`. It is deleted at the end, with its contents."""
-    folder = directory / f".xbackend-work-{os.urandom(8).hex()}"
+def locked(folder: Path) -> Iterator[None]:
+    """Create a work folder and hold its lock. It is deleted at the end, with its contents."""
     # The lock comes first, so that no other job ever sees the folder without it.
     with wait_for_lock(_lock_of(folder), timeout=60):
         try:
             folder.mkdir()
-            yield folder
+            yield
         finally:
             _remove(folder)
 

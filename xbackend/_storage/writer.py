@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from xbackend._formats.checksums import crc32
 from xbackend._storage.manifest import FileRecord
@@ -18,9 +18,26 @@ _SYNC_BYTES = 32 << 20
 _MAX_UNSYNCED_FILES = 16
 
 
-def write_files(
-    folder: Path, files: Iterable[tuple[str, Iterable[bytes | memoryview]]]
-) -> dict[str, FileRecord]:
+Files: TypeAlias = Iterable[tuple[str, Iterable[bytes | memoryview]]]
+
+
+class Tally:
+    """The size and the checksum of the pieces that have passed through `count`."""
+
+    def __init__(self) -> None:
+        self._size = self._crc = 0
+
+    def count(self, pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+        for piece in pieces:
+            self._size, self._crc = self._size + len(piece), crc32(piece, self._crc)
+            yield piece
+
+    @property
+    def record(self) -> FileRecord:
+        return FileRecord(self._size, f"{self._crc:08x}")
+
+
+def write_files(folder: Path, files: Files) -> dict[str, FileRecord]:
     """Create the files in `folder`, and return their records once all of them are on the disk.
 
     Pieces are drawn in the calling thread, and each is done with before the next is drawn.
@@ -43,7 +60,7 @@ class _Writer:
 
     def write(self, path: Path, pieces: Iterable[bytes | memoryview]) -> FileRecord:
         crc = size = synced = 0
-        with open(path, "xb") as file:
+        with open(path, "xb", _THREAD_BYTES) as file:
             for piece in pieces:
                 if len(piece) < _THREAD_BYTES:
                     crc = crc32(piece, crc)
@@ -72,7 +89,7 @@ class _Writer:
 
 
 def _start(pool: ThreadPoolExecutor, work: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    if threading.main_thread().is_alive():
+    with suppress(RuntimeError):
         return pool.submit(work, *arguments)
     # Pools take no work once the interpreter is ending, which is when an atexit handler saves.
     done: Future[Any] = Future()

@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +15,12 @@ from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._formats import dtypes, safetensors_files
 from xbackend._formats.contents import Contents, choose
 from xbackend._formats.copies import Array
-from xbackend._formats.detection import open_file, open_shards
+from xbackend._formats.detection import open_file
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._formats.places import Place
 from xbackend._formats.urls import locate
 from xbackend._plugins import registry
-from xbackend._storage import is_checkpoint, model_files
+from xbackend._storage import is_checkpoint, model_contents
 from xbackend._weights.live import layout_of, lazy_tensors, model_backend
 from xbackend._weights.map_builder import open_map
 from xbackend._weights.weight_map import LAYOUTS, stored_axes
@@ -156,8 +155,8 @@ def open_source(
 
 
 def from_path(path: Place, key: str | None) -> Source:
-    if isinstance(path, Path) and is_checkpoint(path):
-        contents = open_shards(model_files(path, key))
+    if is_checkpoint(path):
+        contents = model_contents(path, key)
         return replace(from_contents(contents, None, str(path)), layout="torch", is_certain=True)
     return from_contents(open_file(path), key, str(path))
 

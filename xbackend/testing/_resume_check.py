@@ -18,10 +18,12 @@ from xbackend._base.errors import XBackendError
 from xbackend._base.nests import flatten, render
 from xbackend._checkpoints import Checkpoints
 from xbackend._checkpoints.objects import Objects
+from xbackend._checkpoints.snapshot import Snapshot
 from xbackend._checkpoints.values import checksum, path_of
-from xbackend._data import Loader
+from xbackend._data import Loader, make_continuous
 from xbackend._dist.ranks import Ranks
 from xbackend._formats.lazy import HeldArray, LazyArray
+from xbackend._storage.tiles import Pieces
 
 
 class _ResumeError(XBackendError, AssertionError):
@@ -88,7 +90,7 @@ def _built(build: Callable[[], Mapping[str, Any]]) -> tuple[Mapping[str, Any], M
     named = dict(objects) if isinstance(objects, Mapping) else objects  # step may add an iterator
     for thing in getattr(named, "values", tuple)():
         if isinstance(thing, Loader):
-            thing._continuous = True
+            make_continuous(thing)
     return objects, named
 
 
@@ -102,8 +104,13 @@ def _snapshot(xb: Backend, named: Mapping[str, Any], result: object) -> dict[str
         found[f"the {name} random generator"] = state
     found.update(_digests("the result of step()", xb.to_numpy(result)))
     with ExitStack() as stack:
-        for name, entry in given.entries(given.open_maps(stack)).items():
-            found.update(_digests(path_of(name), {**entry.arrays, "state": entry.state}))
+        for name, entry in Snapshot(xb, given, given.open_models(stack), None).entries.items():
+            arrays = {
+                key: [*array.boxes.values()] if isinstance(array, Pieces) else array
+                for key, array in entry.arrays.items()
+            }
+            if entry.kind in ("model", "optimizer"):
+                found.update(_digests(path_of(name), {**arrays, "state": entry.state}))
     return found
 
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-import tempfile
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,75 +15,15 @@ import pytest
 
 import xbackend
 from xbackend import Checkpoints
-from xbackend._backend import runtime_of
-from xbackend._storage import CheckpointDirectory
-from xbackend.testing._contract.base import Contract, on_ranks, refused
-from xbackend.testing._contract.core import draws
-from xbackend.testing._contract.samples import Noisy
+from xbackend._storage.drafts import LocalDraft
+from xbackend.testing._contract.base import on_ranks, refused
+from xbackend.testing._contract.checkpoint_jobs import Holder
+from xbackend.testing._contract.checkpoint_options import CheckpointOptionsContract
 from xbackend.testing._resume_check import check_resume
 
 
-class Holder:
-    """A user's own object with a state."""
-
-    def __init__(self, state: Any = None) -> None:
-        self.state = state
-
-    def state_dict(self) -> Any:
-        return self.state
-
-    def load_state_dict(self, state: Any) -> None:
-        self.state = state
-
-
-class CheckpointContract(Contract):
+class CheckpointContract(CheckpointOptionsContract):
     """`Checkpoints` and `check_resume`."""
-
-    def _job(
-        self, name: str = "adamw", strategy: str = "ddp", width: int = 4, **options: Any
-    ) -> Any:
-        xb, harness = self.xb, self.harness
-        if not {"train", "data"} <= xb.capabilities:
-            pytest.skip("this backend does not train and load data")
-        first, last = (np.random.randn(*shape).astype("f") for shape in ((width, 4), (3, width)))
-        model = harness.sequential(
-            harness.linear(first, first[:, 0].copy()),
-            harness.batch_norm(width),
-            harness.linear(last, last[:, 0].copy()),
-        )
-        model = xb.train.wrap(model, strategy)
-        options = {"lr": 0.1, "weight_decay": 0.1, "no_decay": ["bias"], **options}
-        return {
-            "model": model,
-            "optimizer": xb.train.optimizer(model, name, **options),
-            "loader": xbackend.Loader(
-                xb,
-                Noisy(harness, 40),
-                global_batch_size=12,
-                shuffle=True,
-                seed=0,
-                num_workers=int(name == "adam"),
-            ),
-            "metrics": xbackend.Metrics(xb),
-        }
-
-    def _step(self, job: Any) -> float:
-        batch = self.xb.move(next(xbackend.repeat(job["loader"])), dtype="float32")
-        output = job["model"](batch * (1 + sum(draws(self.harness)) / 10))
-        loss = (output * output).mean()
-        loss.backward()
-        self.xb.train.step(job["optimizer"], clip_norm=1)
-        job["metrics"].update({"loss": loss})
-        return float(self.xb.to_numpy(loss))
-
-    def _weights(self, job: Any) -> Any:
-        return [self.values(parameter) for parameter in job["model"].parameters()]
-
-    @contextmanager
-    def _shared_folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory() as own:
-            yield Path(self.xb.dist.broadcast(own))
-            self.xb.dist.barrier()
 
     @pytest.mark.parametrize(
         ("name", "momentum"), [("sgd", 0), ("sgd", 0.9), ("adam", 0), ("adamw", 0)]
@@ -143,7 +81,7 @@ class CheckpointContract(Contract):
         self._step(job)
         checkpoints.save(1, {**job, "a": Holder("saved"), "z": Holder(0)})
         for job, words in (
-            (self._job(width=5), "do not fit"),
+            (self._job(model=self._network(width=5)), "do not fit"),
             (self._job("adam"), "saved from adamw, but it is adam now"),
             (self._job(no_decay=()), "does not fit the checkpoint"),
             ({**self._job(), "z": Fussy(1)}, r"objects\['z'\] refused"),
@@ -157,7 +95,7 @@ class CheckpointContract(Contract):
             assert job["a"].state == "live"
 
     def test_load_weights_takes_a_checkpoint(self, tmp_path: Path) -> None:
-        saved, fresh = self._job(), self._job()
+        saved, fresh = {"model": self._network()}, {"model": self._network()}
         Checkpoints(self.xb, tmp_path).save(1, saved)
         xbackend.load_weights(fresh["model"], tmp_path)
         assert self._weights(fresh) == self._weights(saved)
@@ -181,22 +119,10 @@ class CheckpointContract(Contract):
     def test_every_rank_resumes_bit_for_bit(self) -> None:
         self.xb.seed(0, per_rank=True)
         check_resume(self.xb, self._job, self._step)
-        try:
-            job = self._job(strategy="fsdp")
-            runtime_of(self.xb).hooks.xb_optimizer_state(optimizer=job["optimizer"])
-        except xbackend.UnsupportedError:
-            return
+
+    @on_ranks
+    def test_a_sharded_job_resumes_bit_for_bit(self) -> None:
         check_resume(self.xb, lambda: self._job(strategy="fsdp"), self._step)
-
-        def fail_midway(store: CheckpointDirectory, step: int, plan: Any, **_: Any) -> None:
-            list(next(plan.files())[1])
-            raise OSError("the disk is full")
-
-        self._step(job)
-        with self._shared_folder() as folder, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(CheckpointDirectory, "save", fail_midway)
-            with pytest.raises((OSError, xbackend.XBackendError), match="the disk is full"):
-                Checkpoints(self.xb, folder).save(1, job)
 
     @on_ranks
     def test_trained_weights_that_differ_between_ranks_get_a_warning(self) -> None:
@@ -247,14 +173,17 @@ class CheckpointContract(Contract):
 
     @on_ranks
     def test_a_slow_save_outlasts_the_timeout(self) -> None:
-        save = CheckpointDirectory.save
+        write = LocalDraft.write
 
-        def slow(*arguments: Any, **options: Any) -> Path:
-            time.sleep(3)
-            return save(*arguments, **options)
+        def slow(draft: LocalDraft, files: Any) -> Any:
+            time.sleep(1.5 * (self.xb.rank == 1))
+            return write(draft, files)
 
         with self._shared_folder() as folder, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(CheckpointDirectory, "save", slow)
-            patch.setattr(self.xb.dist, "_timeout", 2)
-            Checkpoints(self.xb, folder).save(1, {})
+            patch.setattr(LocalDraft, "write", slow)
+            self.xb.setup(self.xb.device, timeout=2)
+            try:
+                Checkpoints(self.xb, folder).save(1, {})
+            finally:
+                self.xb.setup(self.xb.device, timeout=120)
             assert Checkpoints(self.xb, folder).steps() == [1]

@@ -1,0 +1,49 @@
+"""The checkpoint hooks on Paddle."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import paddle
+from paddle.optimizer import lr
+
+from xbackend import hookimpl
+from xbackend.hookspecs.checkpoints import TensorShard
+from xbackend_paddle import shards_private, state_private
+
+_RUN = 1 << 22
+
+
+@hookimpl
+def xb_open_shards(model: Any, writable: bool) -> AbstractContextManager[Any] | None:
+    wrappers = [m for m in model.sublayers(include_self=True) if state_private.slices_weights(m)]
+    return shards_private.slices_of(wrappers, writable) if wrappers else None
+
+
+@hookimpl
+def xb_shard(tensor: Any, parameter: Any) -> TensorShard | None:
+    run = shards_private.run_of(parameter)
+    local = shards_private.own_slice(parameter) if tensor is parameter else tensor
+    return None if run is None or local is None else TensorShard(local, run.start, run.ranks)
+
+
+@hookimpl
+def xb_digest(tensor: Any) -> str | None:
+    if tensor.place.is_cpu_place() or paddle.is_complex(tensor) or not tensor.size:
+        return None
+    flat, size = tensor.detach().reshape([-1]), int(tensor.size)
+    runs = (flat[first : first + _RUN].astype("float64") for first in range(0, size, _RUN))
+    sums = [(run * paddle.arange(1, len(run) + 1, dtype="float64").sqrt()).sum() for run in runs]
+    return repr(paddle.stack(sums).tolist())
+
+
+@hookimpl
+def xb_state_loaded(thing: Any) -> None:
+    if isinstance(thing, lr.LinearWarmup):
+        xb_state_loaded(thing.learning_rate)
+    elif isinstance(thing, lr.CosineAnnealingWarmRestarts):
+        # It counts its place in the current cycle, and leaves that out of its state dict.
+        thing.T_cur, thing.T_i = thing.last_epoch, thing.T_0
+        while thing.T_cur >= thing.T_i:
+            thing.T_cur, thing.T_i = thing.T_cur - thing.T_i, thing.T_i * thing.T_mult

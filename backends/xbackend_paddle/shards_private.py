@@ -1,0 +1,93 @@
+"""What checkpoints need to know of group sharding's third stage, all of which is private API.
+
+It flattens and pads each large parameter, and gives every rank an equal run of it. The optimizer
+keeps its moments for that run, under the name of a stand-in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import paddle
+
+from xbackend import UnsupportedError
+
+
+class Run(NamedTuple):
+    """This rank's elements of a flattened parameter, and the number of ranks that share it."""
+
+    start: int
+    stop: int
+    ranks: int
+
+
+_runs: dict[int, Run] = {}  # by the id of a parameter, while its model is open
+
+
+@contextmanager
+def slices_of(wrappers: list[Any], writable: bool) -> Iterator[None]:
+    """Let `run_of` answer for the wrappers' parameters."""
+    pairs = [(wrapper, parameter) for wrapper in wrappers for parameter in wrapper.parameters()]
+    for wrapper, parameter in pairs:
+        if (runs := wrapper._param2buffer.get(parameter.name)) is not None:
+            _runs[id(parameter)] = Run(*runs[wrapper._rank], len(runs))
+    try:
+        yield
+        for wrapper, parameter in pairs if writable else ():
+            _refresh_masters(wrapper, parameter)
+    finally:
+        for _, parameter in pairs:
+            _runs.pop(id(parameter), None)
+
+
+def run_of(parameter: Any) -> Run | None:
+    """Return this rank's run of a parameter, or None if it is not sliced."""
+    return _runs.get(id(parameter))
+
+
+def own_slice(parameter: Any) -> Any:
+    """Return a parameter's slice, or None while it is whole, as after a lone forward pass."""
+    return parameter.fw_storage if getattr(parameter, "status", None) == "part" else None
+
+
+def stepped_name(parameter: Any) -> str:
+    """Return the name under which an optimizer knows a parameter."""
+    return f"slice@{parameter.name}" if hasattr(parameter, "fw_storage") else str(parameter.name)
+
+
+def stepped_shape(parameter: Any) -> list[int]:
+    """Return the shape of a parameter's moments."""
+    if not hasattr(parameter, "fw_storage"):
+        return list(parameter.shape)
+    run = run_of(parameter)
+    if run is None:
+        raise UnsupportedError("Its state is kept by parameter name, so pass its model too.")
+    return [run.stop - run.start]
+
+
+def stepped(parameter: Any) -> Any:
+    """Return what an optimizer makes a parameter's moments for."""
+    if not hasattr(parameter, "fw_storage"):
+        return parameter
+    shape, name = stepped_shape(parameter), stepped_name(parameter)
+    stand_in = paddle.base.framework.EagerParamBase(shape, parameter.dtype, name=name)
+    paddle.zeros(shape, parameter.dtype)._share_buffer_to(stand_in)
+    return stand_in
+
+
+def _refresh_masters(wrapper: Any, parameter: Any) -> None:
+    """Make the float32 copies of a weight follow it, unless they were restored along with it."""
+    masters = wrapper._optim._master_weights
+    for master in (masters.get(stepped_name(parameter)), getattr(parameter, "master_weight", None)):
+        if master is None:
+            continue
+        own, run = own_slice(parameter), run_of(parameter)
+        wide = (parameter if own is None else own).detach().astype("float32")
+        if own is None and run is not None:
+            padding = paddle.zeros([(run.stop - run.start) * run.ranks], "float32")
+            wide = paddle.concat([wide.flatten(), padding])[run.start : run.stop]
+        rounded = master.astype(parameter.dtype).astype("float32")
+        if not paddle.equal_all(rounded.to(wide.place, blocking=True), wide):
+            master.copy_(wide, True)

@@ -1,0 +1,69 @@
+"""The checkpoint hooks on torch."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from xbackend import hookimpl
+from xbackend.hookspecs.checkpoints import TensorShard
+from xbackend_torch import private, state
+
+_DTENSOR = "torch.distributed.tensor"
+_RUN = 1 << 22
+
+
+@functools.cache
+def _is_spread(kind: type) -> bool:
+    return private.is_loaded_subclass(kind, _DTENSOR, "DTensor")
+
+
+@hookimpl
+def xb_open_shards(model: Any, writable: bool) -> AbstractContextManager[Any] | None:
+    if _DTENSOR not in sys.modules:
+        return None
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    kinds = {type(way) for t in tensors if _is_spread(type(t)) for way in t.placements}
+    # A partial sum, or the strided shard of FSDP over tensor parallelism, is not one box.
+    if kinds and kinds <= {sys.modules[_DTENSOR].Shard, sys.modules[_DTENSOR].Replicate}:
+        return state.xb_unshard(model, writable)
+    return None
+
+
+@hookimpl
+def xb_shard(tensor: Any, parameter: Any) -> TensorShard | None:
+    if not _is_spread(type(tensor)):
+        return None
+    start, ranks, is_first = _place(tensor.shape, tensor.device_mesh, tensor.placements)
+    with torch.no_grad():
+        return TensorShard(tensor.to_local(), start, ranks, is_first)
+
+
+@functools.lru_cache(1024)
+def _place(shape: Any, mesh: Any, placements: Any) -> tuple[tuple[int, ...], int, bool]:
+    start, lengths, coordinate = [0] * len(shape), list(shape), mesh.get_coordinate()
+    is_first = coordinate is not None
+    for way, index, count in zip(placements, coordinate or (), mesh.shape, strict=False):
+        if way.is_shard():  # as torch.chunk cuts: the last ranks get less, or nothing
+            step = -(-lengths[way.dim] // count)
+            skipped = min(index * step, lengths[way.dim])
+            start[way.dim] += skipped
+            lengths[way.dim] = min(step, lengths[way.dim] - skipped)
+        elif index:
+            is_first = False
+    return tuple(start), mesh.size(), is_first
+
+
+@hookimpl
+def xb_digest(tensor: Any) -> str | None:
+    if tensor.is_cpu or tensor.is_mps or tensor.is_complex():  # mps has no float64
+        return None
+    flat = tensor.detach().reshape(-1)
+    ramp = torch.arange(1, min(len(flat), _RUN) + 1, dtype=torch.float64, device=flat.device)
+    sums = [(run.double() * ramp[: len(run)].sqrt()).sum() for run in flat.split(_RUN)]
+    return repr(torch.stack(sums).tolist())

@@ -1,0 +1,103 @@
+"""Jobs that end while they save: by an exit, a signal, a failure or a kill."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+import object_store
+import saving_job
+import xbackend
+from storage_samples import Directory
+from xbackend.testing._local_jobs import rank_environments
+
+
+@contextmanager
+def job(way, directory, ranks=2, **variables):
+    command = [sys.executable, saving_job.__file__, way, str(directory)]
+    with ExitStack() as stack:
+        processes = []
+        for own in rank_environments(ranks):
+            process = subprocess.Popen(
+                command,
+                env={**os.environ, **own, **variables},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        yield processes
+
+
+def ending(process):
+    output = process.communicate(timeout=200)[0]
+    return process.returncode, output
+
+
+@pytest.mark.parametrize(("way", "code"), [("exit", 0), ("sigterm", -signal.SIGTERM)])
+def test_an_exit_waits_for_every_ranks_write(tmp_path, way, code):
+    with job(way, tmp_path) as processes:
+        endings = [ending(process) for process in processes]
+    assert [found for found, _ in endings] == [code, code], endings
+    assert (os.listdir(tmp_path), Directory(tmp_path).open().step) == (["step-00000001"], 1)
+
+
+def test_a_failure_that_nobody_waited_for_fails_the_exit(tmp_path):
+    with job("fail", tmp_path, ranks=1) as (process,):
+        code, output = ending(process)
+    assert (code, os.listdir(tmp_path)) == (1, [])
+    assert "Could not save step 1" in output
+
+
+def test_an_exit_does_not_wait_for_a_rank_that_died(tmp_path):
+    with job("die", tmp_path) as processes:
+        code, output = ending(processes[0])
+    assert (code, os.listdir(tmp_path)) == (1, [])
+    assert "rank 1 died while writing" in output
+
+
+def test_the_timeout_holds_when_a_rank_is_stopped_while_it_writes(tmp_path):
+    with job("stop", tmp_path) as processes:
+        code, output = ending(processes[0])
+    assert (code, os.listdir(tmp_path)) == (1, [])
+    assert "WaitTimeoutError" in output
+
+
+@pytest.mark.timeout(7200)
+@pytest.mark.parametrize("kills", [2, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("place", ["disk", "s3"])
+def test_kill_9_at_random_moments(tmp_path, place, kills):
+    """Each job checks that it restores one whole step. One rank dies first, and soon the other."""
+    rng, last_saved = random.Random(kills), 0
+    with ExitStack() as stack:
+        s3 = stack.enter_context(object_store.running()) if place == "s3" else None
+        directory, options = (s3.new_url(), s3.options) if s3 else (tmp_path, None)
+        for _ in range(kills):
+            with job("for ever", directory, STORAGE_OPTIONS=json.dumps(options)) as processes:
+                lines = []
+                for line in processes[0].stdout:
+                    lines.append(line)
+                    if line.startswith("saved"):
+                        break
+                for process in rng.sample(processes, 2):
+                    time.sleep(rng.uniform(0, 0.5 if s3 else 0.1))
+                    process.kill()
+                lines += processes[0].stdout
+            saved = [int(line.split()[1]) for line in lines if line.startswith("saved")]
+            assert saved and saved[0] >= last_saved, "".join(lines)  # noqa: PT018
+            last_saved = saved[-1]
+            assert last_saved <= Directory(directory, options).open().step <= last_saved + 2
+        checkpoints = xbackend.Checkpoints(
+            xbackend.get(), directory, keep=1, storage_options=options
+        )
+        path = checkpoints.save(10**6, {})
+        left = s3.files.find(directory) if s3 else list(map(str, tmp_path.rglob("*")))
+        assert all(path.removeprefix("s3://") in name for name in left)
+        assert not s3 or all(object_store.SECRET.encode() not in s3.files.cat(n) for n in left)

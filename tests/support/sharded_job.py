@@ -1,0 +1,78 @@
+"""A job to be sharded. As a script on any number of ranks: STRATEGY WIDTH SOURCE TARGET.
+
+It restores SOURCE if there is one and saves that again as step 1; it then trains, and saves step 2.
+"""
+
+import importlib
+import sys
+
+import numpy as np
+
+import xbackend
+
+
+def build(xb, strategy, width):
+    """Sizes are odd, so that shards are uneven. At a width of 1026 Paddle slices the matrices."""
+    nn = importlib.import_module(xb.name).nn
+    is_torch = xb.name == "torch"
+
+    class Model(nn.Module if is_torch else nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.Linear(width + 1, width)
+            self.attention = (
+                nn.MultiheadAttention(width, 2, batch_first=True)
+                if is_torch
+                else nn.MultiHeadAttention(width, 2)
+            )
+            self.norm = nn.LayerNorm([3, width])
+            self.last = nn.Linear(width, 1)
+
+        def forward(self, x):
+            x = self.first(x)
+            y = self.attention(x, x, x)
+            return self.last(self.norm(x + (y[0] if is_torch else y)))
+
+    model = xb.train.wrap(Model(), strategy)
+    optimizer = xb.train.optimizer(model, "adamw", lr=1e-4, eps=1e-4, no_decay=["bias"])
+    return {"model": model, "optimizer": optimizer}
+
+
+def step(xb, job, width):
+    """Every rank has the same batch, so that the result does not depend on their number."""
+    batch = np.sin(np.arange(6 * (width + 1), dtype="f")).reshape(2, 3, width + 1)
+    loss = ((job["model"](xb.to_tensor(batch)) - 1) ** 2).mean()
+    loss.backward()
+    xb.train.step(job["optimizer"])
+    return float(xb.to_numpy(loss))
+
+
+def arrays_in(folder):
+    return {
+        (name, key): array
+        for name in ("model", "optimizer")
+        for key, array in xbackend.read_weights(folder, key=name).items()
+    }
+
+
+def assert_same_arrays(first, second):
+    np.testing.assert_equal(arrays_in(first), arrays_in(second))
+
+
+def main(strategy, width, source, target):
+    xb = xbackend.get()
+    xb.setup(seed=0, timeout=200)
+    job, checkpoints = build(xb, strategy, width), xbackend.Checkpoints(xb, target)
+    if xbackend.Checkpoints(xb, source).restore(job):
+        checkpoints.save(1, job, wait=False)
+    step(xb, job, width)
+    step(xb, job, width)
+    checkpoints.save(2, job)
+    expected = [step(xb, job, width) for _ in range(2)]
+    checkpoints.restore(job)
+    assert [step(xb, job, width) for _ in range(2)] == expected
+    checkpoints.save(3, {}, extra=expected)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), *sys.argv[3:])
