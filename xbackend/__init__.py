@@ -23,6 +23,7 @@ if _typing.TYPE_CHECKING:
     from xbackend._checkpoints import Checkpoints, Restored
     from xbackend._cluster.launchers import Topology, topology
     from xbackend._data import Loader, as_dataset, repeat, shard
+    from xbackend._dist.collectives import Group
     from xbackend._metrics import Metrics
     from xbackend._retry import retry
     from xbackend._run import Run, to_json
@@ -38,6 +39,7 @@ __all__ = [
     "Comparison",
     "Descriptor",
     "Device",
+    "Group",
     "LoadReport",
     "Loader",
     "Metrics",
@@ -86,6 +88,7 @@ _HOMES = {
         "_backend.facade": "Backend",
         "_runtime.identity": "WorkerInfo",
         "_backend.selection": "available get",
+        "_dist.collectives": "Group",
         "_metrics": "Metrics",
         "_retry": "retry",
         "_run": "Run to_json",

@@ -110,20 +110,6 @@ def use_global_statistics(layer: Any) -> None:
     layer._use_global_stats = True
 
 
-def global_store() -> Any:
-    """Return the store of the default process group."""
-    return core.create_or_get_global_tcp_store()
-
-
-def revive_group() -> bool:
-    """Bring back a destroyed default group, which `init_parallel_env` returns but leaves dead."""
-    collective = paddle.distributed.collective
-    group = collective._get_group_map_by_name().get(collective._default_group_name)
-    if group is not None:
-        paddle.distributed.communication.group._add_new_group(group)
-    return group is not None
-
-
 def inner_optimizer(optimizer: Any) -> Any:
     """Return the optimizer inside fleet's and group sharding's wrappers."""
     own = getattr(optimizer, "__dict__", {})

@@ -48,11 +48,6 @@ def custom_device_type() -> str:
     return str(torch._C._get_privateuse1_backend_name())
 
 
-def default_store() -> Any:
-    """Return the store of the default process group."""
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
 class FixedBucketsDDP(torch.nn.parallel.DistributedDataParallel):
     """DDP whose gradient buckets are the same in every step.
 

@@ -142,17 +142,24 @@ class Backend:
         """
         return list(self._runtime.hooks.xb_devices())
 
-    def worker_info(self) -> WorkerInfo:
+    def worker_info(self, group: object = None) -> WorkerInfo:
         """Return the rank and the loader worker that this code runs in. Local.
 
         Any imported framework's workers are recognised. The variables `WORKER` and `NUM_WORKERS`,
-        when both are set, override the worker.
+        when both are set, override the worker. With a `group`, from `xb.dist.new_group` or the
+        framework, the rank and the world size are those within that group.
 
         Example:
             >>> xb.worker_info()
             WorkerInfo(rank=0, world_size=1, worker=0, num_workers=1)
         """
-        return self._runtime.identity.worker_info()
+        info = self._runtime.identity.worker_info()
+        if group is None:
+            return info
+        from xbackend._dist.groups import members_of
+
+        members = members_of(self._runtime, group)
+        return info._replace(rank=members.rank, world_size=members.size)
 
     def setup(
         self,
@@ -198,11 +205,12 @@ class Backend:
         if rank is not None and group is None and not placement.is_set_up:
             placement.forget()
         automatic = device is None or (isinstance(device, str) and device == "auto")
-        chosen = placement.own() if automatic else placement.resolve(device)
+        choose = functools.cache(placement.own if automatic else lambda: placement.resolve(device))
         if "dist" in self.capabilities:
             from xbackend._dist.world import world_of
 
-            world_of(self._runtime).join(chosen, limit or 1800)
+            world_of(self._runtime).join(choose, limit)
+        chosen = choose()
         placement.activate(chosen)
         self._runtime.hooks.xb_configure(deterministic=deterministic, tf32=tf32)
         if seed is not None:

@@ -14,7 +14,8 @@ import pytest
 
 import xbackend
 from xbackend._backend import runtime_of
-from xbackend.testing._contract.base import offered, on_ranks, refused, start_method
+from xbackend.testing._contract.base import needs_api, offered, on_ranks, refused, start_method
+from xbackend.testing._contract.metrics import MetricsChecks
 from xbackend.testing._contract.tensors import TensorContract
 from xbackend.testing._harness import Harness
 
@@ -39,7 +40,7 @@ class _Probe:
         return np.array([*xb.worker_info(), xb.worker_seed(), *draws(self.harness)], np.float64)
 
 
-class CoreContract(TensorContract):
+class CoreContract(TensorContract, MetricsChecks):
     """What every backend owes."""
 
     def test_pickles_by_name(self) -> None:
@@ -221,3 +222,11 @@ class CoreContract(TensorContract):
             for name in ("WORLD_SIZE", "PADDLE_TRAINERS_NUM"):
                 patch.setenv(name, "9")
             assert (self.xb.rank, self.xb.world_size) == truth
+
+    @needs_api(2)
+    @on_ranks
+    def test_worker_info_within_a_group(self) -> None:
+        xb = self.xb
+        group = xb.dist.new_group(range(1, xb.world_size))
+        if not xb.is_main:
+            assert xb.worker_info(group) == (xb.rank - 1, xb.world_size - 1, 0, 1)
