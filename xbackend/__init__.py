@@ -28,7 +28,7 @@ if _typing.TYPE_CHECKING:
     from xbackend._retry import retry
     from xbackend._run import Run, to_json
     from xbackend._runtime.identity import WorkerInfo
-    from xbackend._trace import Comparison, Trace, compare, trace
+    from xbackend._trace import Comparison, Renaming, Trace, compare, match_layers, trace
     from xbackend._translate import Translation, load_translated, translate
     from xbackend._weights import LoadReport, load_weights, read_weights, save_weights
     from xbackend.hookspecs import Descriptor, hookimpl
@@ -43,6 +43,7 @@ __all__ = [
     "LoadReport",
     "Loader",
     "Metrics",
+    "Renaming",
     "Restored",
     "Run",
     "Topology",
@@ -61,6 +62,7 @@ __all__ = [
     "hookspecs",
     "load_translated",
     "load_weights",
+    "match_layers",
     "monitor",
     "read_weights",
     "repeat",
@@ -92,7 +94,7 @@ _HOMES = {
         "_metrics": "Metrics",
         "_retry": "retry",
         "_run": "Run to_json",
-        "_trace": "Comparison Trace compare trace",
+        "_trace": "Renaming match_layers Comparison Trace compare trace",
         "_translate": "Translation load_translated translate",
         "_weights": "LoadReport load_weights read_weights save_weights",
         "hookspecs": "Descriptor hookimpl",
