@@ -10,6 +10,7 @@ import bisect
 import inspect
 import itertools
 import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 from xbackend._base.arguments import did_you_mean, one_of, real_number, whole_number
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 
-__all__ = ["cosine", "from_config", "ladder", "linear"]
+__all__ = ["cosine", "from_config", "ladder", "linear", "piecewise"]
 
 
 def linear(start: float, end: float, start_step: int, end_step: int) -> Callable[[float], float]:
@@ -26,15 +27,43 @@ def linear(start: float, end: float, start_step: int, end_step: int) -> Callable
     Args:
         start: The value up to and at `start_step`.
         end: The value from `end_step` on.
-        start_step: Where the line begins.
+        start_step: Where the line begins. If it is negative, step 0 is already part of the way.
         end_step: Where it ends; above `start_step`.
+
+    >>> xbackend.schedules.linear(0.0, 1.0, -10, 10)(0)
+    0.5
     """
-    first, last = whole_number("start_step", start_step), whole_number("end_step", end_step)
+    first, last = _any_step("start_step", start_step), _any_step("end_step", end_step)
     if last <= first:
         raise InvalidValueError(
             f"end_step ({last}) must be above start_step ({first}). For a jump, use ladder."
         )
     return _Linear(real_number("start", start), real_number("end", end), first, last)
+
+
+def piecewise(points: Iterable[tuple[int, float]]) -> Callable[[float], float]:
+    """Return a schedule that joins points by straight lines, and is constant outside them. Local.
+
+    Args:
+        points: Pairs of a step and the value at that step, with the steps in rising order. A step
+            may be negative.
+
+    >>> rate = xbackend.schedules.piecewise([(0, 0.0), (100, 1.0), (900, 1.0), (1000, 0.5)])
+    >>> rate(50), rate(500), rate(2000)
+    (0.5, 1.0, 0.5)
+    """
+    steps, values = [], []
+    for name, point in _named("points", points, "(step, value) pairs"):
+        pair = [item for _, item in _named(name, point, "a step and a value")]
+        if len(pair) != 2:
+            raise InvalidValueError(f"{name} must be a step and a value, not {point!r}.")
+        steps.append(_any_step(f"The step of {name}", pair[0]))
+        values.append(real_number(f"The value of {name}", pair[1]))
+    if not steps:
+        raise InvalidValueError("points is empty. Give at least one (step, value) pair.")
+    if any(low >= high for low, high in itertools.pairwise(steps)):
+        raise InvalidValueError(f"The steps of points must rise strictly, not {steps}.")
+    return _Piecewise(tuple(steps), tuple(values))
 
 
 def ladder(boundaries: Iterable[int], values: Iterable[float]) -> Callable[[float], float]:
@@ -43,6 +72,9 @@ def ladder(boundaries: Iterable[int], values: Iterable[float]) -> Callable[[floa
     Args:
         boundaries: The steps at which the next value takes over, in rising order.
         values: The value before the first boundary, then one for each boundary.
+
+    >>> xbackend.schedules.ladder([30, 60], [0.1, 0.01, 0.001])(45)
+    0.01
     """
     steps = tuple(whole_number(*item) for item in _named("boundaries", boundaries))
     levels = tuple(real_number(*item) for item in _named("values", values))
@@ -66,6 +98,9 @@ def cosine(
         steps: The step at which `end` is reached. The warm-up counts towards it.
         warmup: The length of the warm-up; below `steps`.
         end: The value from `steps` on.
+
+    >>> xbackend.schedules.cosine(0.1, 1000, warmup=100)(50)
+    0.05
     """
     total, rise = whole_number("steps", steps, low=1), whole_number("warmup", warmup)
     if rise >= total:
@@ -79,8 +114,11 @@ def from_config(mapping: Mapping[str, Any]) -> Callable[[float], float]:
     """Return the schedule that a mapping describes. Local.
 
     Args:
-        mapping: "kind" is "linear", "ladder" or "cosine"; the other keys are that function's
-            arguments, as in `{"kind": "cosine", "peak": 0.1, "steps": 1000}`.
+        mapping: "kind" is "linear", "piecewise", "ladder" or "cosine"; the other keys are that
+            function's arguments.
+
+    >>> xbackend.schedules.from_config({"kind": "cosine", "peak": 0.1, "steps": 1000})(0)
+    0.1
     """
     if not isinstance(mapping, Mapping):
         raise InvalidTypeError(f'A schedule needs a mapping with a "kind", not {mapping!r}.')
@@ -103,6 +141,7 @@ _KINDS: dict[str, Callable[..., Callable[[float], float]]] = {
     "linear": linear,
     "ladder": ladder,
     "cosine": cosine,
+    "piecewise": piecewise,
 }
 
 
@@ -116,6 +155,20 @@ class _Linear:
     def __call__(self, step: float) -> float:
         done = (_position(step) - self.start_step) / (self.end_step - self.start_step)
         return _between(self.start, self.end, done)
+
+
+@dataclass(frozen=True)
+class _Piecewise:
+    steps: tuple[int, ...]
+    values: tuple[float, ...]
+
+    def __call__(self, step: float) -> float:
+        after = bisect.bisect_right(self.steps, _position(step))
+        if after in (0, len(self.steps)):
+            return self.values[max(after - 1, 0)]
+        around = slice(after - 1, after + 1)
+        (start, end), (first, last) = self.values[around], self.steps[around]
+        return _Linear(start, end, first, last)(step)
 
 
 @dataclass(frozen=True)
@@ -146,13 +199,19 @@ def _position(step: object) -> float:
     return real_number("step", step, at_least=0)
 
 
+def _any_step(name: str, value: object) -> int:
+    if isinstance(value, numbers.Integral) and int(value) < 0:
+        return int(value)
+    return whole_number(name, value)
+
+
 def _between(start: float, end: float, done: float) -> float:
     return end if done >= 1 else start + (end - start) * max(done, 0.0)
 
 
-def _named(name: str, items: object) -> list[tuple[str, object]]:
+def _named(name: str, items: object, what: str = "numbers") -> list[tuple[str, object]]:
     if isinstance(items, (str, bytes, Mapping, set, frozenset)) or not isinstance(items, Iterable):
-        raise InvalidTypeError(f"{name} must be a list of numbers, not {items!r}.")
+        raise InvalidTypeError(f"{name} must be a list of {what}, not {items!r}.")
     return [(f"{name}[{index}]", item) for index, item in enumerate(items)]
 
 

@@ -15,6 +15,17 @@ def test_linear_holds_its_ends_exactly():
     assert schedule(np.int64(15)) == schedule(15.0) == schedule(15)
 
 
+def test_a_ramp_may_start_before_the_first_step():
+    assert schedules.linear(0, 1, -10, 30)(0) == 0.25
+    assert schedules.piecewise([(-10, 0), (30, 1)])(0) == 0.25
+
+
+def test_piecewise_joins_its_points_and_holds_its_ends():
+    schedule = schedules.piecewise(np.array([[10, 1], [20, 3], [40, 2]]))
+    assert [schedule(step) for step in (0, 10, 15, 20, 30, 40, 99)] == [1, 1, 2, 3, 2.5, 2, 2]
+    assert [schedules.piecewise([(5, 0.3)])(step) for step in (0, 5, 9)] == [0.3] * 3
+
+
 def test_ladder_changes_at_each_boundary():
     schedule = schedules.ladder([3, 5], [1, 0.1, 0.01])
     assert [schedule(step) for step in range(7)] == [1, 1, 1, 0.1, 0.1, 0.01, 0.01]
@@ -46,6 +57,10 @@ def test_cosine_warms_up_then_falls_and_stays():
             {"kind": "ladder", "boundaries": [2], "values": [1, "1e-2"]},
             schedules.ladder([2], [1, 0.01]),
         ),
+        (
+            {"kind": "piecewise", "points": [[0, 0], [1e3, "3e-4"]]},
+            schedules.piecewise([(0, 0), (1000, 3e-4)]),
+        ),
         ({"kind": "cosine", "peak": "3e-4", "steps": 1e5}, schedules.cosine(3e-4, 100_000)),
     ],
 )
@@ -64,6 +79,11 @@ def test_from_config_gives_a_schedule_that_pickles(config, expected):
         (lambda: schedules.linear(math.nan, 1, 0, 5), ValueError, "start must be finite"),
         (lambda: schedules.linear(0, 1, 0, 5)(-1), ValueError, "step"),
         (lambda: schedules.linear(0, 1, 0, 5)(None), TypeError, "step"),
+        (lambda: schedules.piecewise([]), ValueError, "empty"),
+        (lambda: schedules.piecewise([(1, 0), (1, 1)]), ValueError, "rise"),
+        (lambda: schedules.piecewise([(0, 1, 2)]), ValueError, "a step and a value"),
+        (lambda: schedules.piecewise([0, 1]), TypeError, r"points\[0\]"),
+        (lambda: schedules.piecewise([(0.5, 10)]), TypeError, "The step of"),
         (lambda: schedules.ladder([2, 2], [1, 2, 3]), ValueError, "rise"),
         (lambda: schedules.ladder([2], [1]), ValueError, "need 2 values"),
         (lambda: schedules.ladder(2, [1, 2]), TypeError, "boundaries"),
