@@ -25,6 +25,11 @@ class _Counting(nn.Layer):
         return x
 
 
+class _Composite(nn.LayerDict):
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(self, *inputs)
+
+
 class PaddleHarness(Harness):
     """Native Paddle objects."""
 
@@ -70,6 +75,18 @@ class PaddleHarness(Harness):
 
     def sequential(self, *layers: Any) -> Any:
         return nn.Sequential(*layers)
+
+    def composite(self, forward: Callable[..., Any], **children: Any) -> Any:
+        model = _Composite(children)
+        model.function = forward
+        return model
+
+    def sparse_embedding(self, weight: NDArray[Any]) -> Any:
+        if paddle.device.get_available_custom_device():  # which has no sparse kernels
+            return None
+        layer = nn.Embedding(*weight.shape, sparse=True)
+        layer.set_state_dict({"weight": weight})
+        return layer
 
     def counting_layer(self) -> Any:
         return _Counting()

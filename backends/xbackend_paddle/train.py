@@ -2,38 +2,54 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import paddle
-from paddle import nn
 
 from xbackend import Device, UnsupportedError, hookimpl
-from xbackend.hookspecs.train import LayerInfo, OptimizerSpec, OptimizerState
+from xbackend.hookspecs.train import FROZEN_AFFINE, LayerInfo, OptimizerSpec, OptimizerState
+from xbackend_paddle import (
+    gradients,
+    norms,
+    private,
+    replica_private,
+    sharded_private,
+    train_private,
+)
 from xbackend_paddle import optimizer_private as optimizers
-from xbackend_paddle import private
 
-_built: weakref.WeakSet[Any] = weakref.WeakSet()
-_sharded: weakref.WeakSet[Any] = weakref.WeakSet()
-_claimant: weakref.WeakSet[Any] = weakref.WeakSet()  # the one whose settings the parameters carry
+
+@hookimpl
+def xb_place_model(model: Any, device: Device, is_to_be_sharded: bool) -> bool:
+    if not is_to_be_sharded:
+        train_private.initialise(model.parameters())
+    return is_to_be_sharded
 
 
 @hookimpl
 def xb_wrap(model: Any, strategy: str, device: Device, find_unused_parameters: bool) -> Any:
+    return xb_wrap_in_group(model, strategy, device, find_unused_parameters, None)
+
+
+@hookimpl
+def xb_wrap_in_group(
+    model: Any, strategy: str, device: Device, find_unused_parameters: bool, group: Any
+) -> Any:
     if strategy == "ddp":
-        wrapper = paddle.DataParallel(model, find_unused_parameters=find_unused_parameters)
-        private.keep_reducer(wrapper)
-        return wrapper
+        return replica_private.Replica(model, find_unused_parameters, group)
     if device.type == "cpu":
         raise UnsupportedError(
             "Paddle's group sharding needs a GPU, and this process is on the CPU. "
             "Use strategy='ddp', or the torch backend."
         )
-    wrapper = private.shard_fully(model, device.type.replace("cuda", "gpu"))
-    _sharded.add(wrapper)
-    return wrapper
+    return sharded_private.Sharded(model, device.replace("cuda", "gpu"), group)
+
+
+@hookimpl
+def xb_sync_norm(layer: Any, group: Any) -> None:
+    norms.synchronise(layer, group)
 
 
 @hookimpl
@@ -51,6 +67,8 @@ def xb_no_sync(model: Any) -> AbstractContextManager[Any]:
 @hookimpl
 def xb_layer_info(layer: Any) -> LayerInfo:
     has_statistics = isinstance(layer, private.BATCH_NORMS)
+    if has_statistics and not hasattr(layer, FROZEN_AFFINE):
+        _freeze_if_converted(layer)
     statistics = ("_mean", "_variance") if has_statistics else ()  # Paddle lists them as parameters
     own = layer.named_parameters(include_sublayers=False)
     return LayerInfo(
@@ -82,6 +100,14 @@ def xb_freeze_statistics(layer: Any) -> None:
     layer.register_forward_pre_hook(_back_to_eval)
     layer.training = False
     private.use_global_statistics(layer)
+    train_private.mark_statistics_frozen(layer)
+
+
+def _freeze_if_converted(layer: Any) -> None:
+    # convert_sync_batchnorm builds a new layer, and hands it only the old one's tensors.
+    if train_private.has_frozen_statistics(layer):
+        xb_freeze_statistics(layer)
+        setattr(layer, FROZEN_AFFINE, all(p.stop_gradient for p in layer.parameters()))
 
 
 @hookimpl
@@ -100,55 +126,60 @@ def xb_optimizer(spec: OptimizerSpec) -> Any:
         }
         for group in spec.groups
     ]
-    if spec.name != "sgd":
-        kind = paddle.optimizer.Adam if spec.name == "adam" else paddle.optimizer.AdamW
-        optimizer = kind(spec.lr, *spec.betas, spec.eps, parameters=groups)
-    elif spec.momentum:
-        optimizer = paddle.optimizer.Momentum(spec.lr, spec.momentum, parameters=groups)
-    else:
-        optimizer = paddle.optimizer.SGD(spec.lr, parameters=groups)
-    _built.add(optimizer)
-    _reclaim(optimizer)
-    _attach(optimizer)
+    with train_private.settings_kept(p for group in spec.groups for p in group.parameters):
+        if spec.name != "sgd":
+            kind = paddle.optimizer.Adam if spec.name == "adam" else paddle.optimizer.AdamW
+            optimizer = kind(spec.lr, *spec.betas, spec.eps, parameters=groups)
+        elif spec.momentum:
+            optimizer = paddle.optimizer.Momentum(spec.lr, spec.momentum, parameters=groups)
+        else:
+            optimizer = paddle.optimizer.SGD(spec.lr, parameters=groups)
+    train_private.keep_settings_in_groups(optimizer)
+    sharded_private.attach(optimizer)
     return optimizer
 
 
-def _attach(optimizer: Any) -> None:
-    if _sharded:
-        for wrapper in _sharded:
-            private.attach_optimizer(wrapper, optimizer)
+@hookimpl
+def xb_settle_gradients(optimizer: Any) -> None:
+    replica_private.settle(private.optimized_parameters(optimizer))
 
 
-def _reclaim(optimizer: Any) -> None:
-    # Paddle keeps a group's rate and decay on its parameters, which other optimizers may share.
-    if optimizer not in _claimant and optimizer in _built:
-        private.write_group_settings(optimizer)
-        _claimant.clear()
-        _claimant.add(optimizer)
+def _parameters_in_reach(optimizer: Any) -> list[Any]:
+    if sharded_private.is_foreign(optimizer):
+        raise UnsupportedError(
+            "clip_norm, scaler and skip_nonfinite cannot see the gradients of group sharding that "
+            "you set up yourself. Wrap the model with xb.train.wrap(model, 'fsdp'), or use "
+            "Paddle's ClipGradByGlobalNorm and GradScaler."
+        )
+    return private.optimized_parameters(optimizer)
 
 
 @hookimpl
 def xb_clip(optimizer: Any, max_norm: float) -> Any:
-    _attach(optimizer)
-    if private.is_group_sharded(optimizer):
-        raise UnsupportedError(
-            "clip_norm cannot see the whole gradient under Paddle's group sharding. Build the "
-            "optimizer with grad_clip=paddle.nn.ClipGradByGlobalNorm(...) instead."
-        )
-    return nn.utils.clip_grad_norm_(private.optimized_parameters(optimizer), max_norm).reshape([])
+    return gradients.clip(_parameters_in_reach(optimizer), max_norm)
+
+
+@hookimpl
+def xb_unscale(optimizer: Any, scale: float) -> bool:
+    return gradients.unscale(_parameters_in_reach(optimizer), scale)
 
 
 @hookimpl
 def xb_step(optimizer: Any) -> None:
-    _reclaim(optimizer)
-    _attach(optimizer)
-    optimizer.step()
+    sharded_private.attach(optimizer)
+    with (
+        sharded_private.members_kept(optimizer)
+        if sharded_private.is_foreign(optimizer)
+        else nullcontext()
+    ):
+        optimizer.step()
 
 
 @hookimpl
 def xb_zero_grad(optimizer: Any) -> None:
+    sharded_private.attach(optimizer)
     if private.is_group_sharded(optimizer):
-        optimizer.clear_grad()
+        sharded_private.drop_gradients(optimizer)
         return
     # clear_grad() would leave zeros, so that unused parameters decay, and skips frozen ones.
     for parameter in private.optimized_parameters(optimizer):
@@ -167,13 +198,21 @@ def xb_set_lr(optimizer: Any, lr: float) -> None:
 
 @hookimpl
 def xb_optimizer_state(optimizer: Any) -> OptimizerState:
-    _reclaim(optimizer)
-    return optimizers.describe(optimizer)
+    sharded_private.attach(optimizer)
+    with train_private.settings_lent(optimizer):
+        return optimizers.describe(optimizer)
 
 
 @hookimpl
 def xb_prepare_optimizer(optimizer: Any, state: OptimizerState) -> Callable[[], None]:
-    return optimizers.prepare(optimizer, state)
+    with train_private.settings_lent(optimizer):
+        install = optimizers.prepare(optimizer, state)
+
+    def apply() -> None:
+        with train_private.settings_lent(optimizer):
+            install()
+
+    return apply
 
 
 @hookimpl
@@ -188,6 +227,59 @@ def xb_autocast(device: Device) -> AbstractContextManager[Any] | None:
         return None
     context: AbstractContextManager[Any] = paddle.amp.auto_cast(dtype="bfloat16")
     return context
+
+
+@hookimpl
+def xb_autocast_float16(device: Device) -> AbstractContextManager[Any] | None:
+    if device.type == "cpu" or not paddle.amp.is_float16_supported():
+        return None
+    context: AbstractContextManager[Any] = paddle.amp.auto_cast(dtype="float16")
+    return context
+
+
+@hookimpl
+def xb_copy_model(model: Any) -> Any:
+    twin = sharded_private.whole_copy(model)
+    for layer in twin.sublayers(include_self=True):
+        layer.training = False  # Layer.eval() would also switch the whole process over
+    return twin
+
+
+@hookimpl
+def xb_blend(average: Any, model: Any, weight: float) -> None:
+    own, followed = average.parameters(), model.parameters()
+    if [p.shape for p in own] != [p.shape for p in followed]:
+        raise ValueError("it has other parameters")
+    twins = average.sublayers(include_self=True)
+    layers = [
+        m for m in model.sublayers(include_self=True) if not isinstance(m, sharded_private.Sharded)
+    ]
+    copied = set()
+    with train_private.plain_arithmetic():
+        for twin, layer in zip(twins, layers, strict=False):
+            targets = train_private.own_buffers(twin)
+            for name, source in train_private.own_buffers(layer).items():
+                if (
+                    name in targets and targets[name].shape == source.shape
+                ):  # else a cache has grown
+                    targets[name].copy_(_like(source, targets[name]), False)
+                    copied.add(id(source))
+        for target, source in zip(own, followed, strict=True):
+            if id(source) not in copied:
+                values = _like(sharded_private.whole(source), target)
+                if target.is_floating_point():
+                    target.lerp_(values, weight)
+                else:
+                    target.copy_(values, False)
+
+
+def _like(source: Any, target: Any) -> Any:
+    values = source.detach()
+    if values.dtype != target.dtype:
+        values = values.astype(target.dtype)
+    return (
+        values if str(values.place) == str(target.place) else values.to(target.place, blocking=True)
+    )
 
 
 def _wide(value: Any) -> Any:

@@ -24,6 +24,11 @@ class _Counting(nn.Module):
         return x
 
 
+class _Composite(nn.ModuleDict):
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(self, *inputs)
+
+
 class TorchHarness(Harness):
     """Native torch objects."""
 
@@ -70,6 +75,14 @@ class TorchHarness(Harness):
 
     def sequential(self, *layers: Any) -> Any:
         return nn.Sequential(*layers)
+
+    def composite(self, forward: Callable[..., Any], **children: Any) -> Any:
+        model = _Composite(children)
+        model.function = forward
+        return model
+
+    def sparse_embedding(self, weight: NDArray[Any]) -> Any:
+        return nn.Embedding.from_pretrained(self.tensor(weight), freeze=False, sparse=True)
 
     def counting_layer(self) -> Any:
         return _Counting()

@@ -2,70 +2,61 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
-from xbackend import Device, UnsupportedError, hookimpl
+from xbackend import Device, hookimpl
 from xbackend.hookspecs.train import LayerInfo, OptimizerSpec, OptimizerState
-from xbackend_torch import optimizers, private
+from xbackend_torch import (
+    ddp_private,
+    fsdp,
+    gradients,
+    meta_tensors,
+    norms,
+    optimizers,
+    private,
+    train_private,
+)
 
 _FSDP = "torch.distributed.fsdp"
 _NORMS = (private.BatchNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-# Parameters that fully_shard has replaced, for as long as an earlier optimizer holds on to them.
-_replaced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_built: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers from xb_optimizer
+
+
+@hookimpl
+def xb_place_model(model: Any, device: Device, is_to_be_sharded: bool) -> bool:
+    blank = meta_tensors.meta_names(model)
+    if blank and not is_to_be_sharded:
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            if tensor.is_meta:
+                meta_tensors.give_memory(tensor, device)
+        meta_tensors.FillCheck(model, blank)
+    return is_to_be_sharded
 
 
 @hookimpl
 def xb_wrap(model: Any, strategy: str, device: Device, find_unused_parameters: bool) -> Any:
+    return xb_wrap_in_group(model, strategy, device, find_unused_parameters, None)
+
+
+@hookimpl
+def xb_wrap_in_group(
+    model: Any, strategy: str, device: Device, find_unused_parameters: bool, group: Any
+) -> Any:
     if strategy == "ddp":
-        # Looking for unused parameters fixes the buckets too, and two ranks sum alike in any order.
-        if not find_unused_parameters and torch.distributed.get_world_size() > 2:
-            return private.FixedBucketsDDP(model)
-        return nn.parallel.DistributedDataParallel(
-            model, find_unused_parameters=find_unused_parameters
-        )
-    if device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
-        raise UnsupportedError(
-            f"fully_shard needs a GPU in torch {torch.__version__}, and this process is on the "
-            "CPU. Use strategy='ddp', or upgrade torch."
-        )
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
-        shared = tensor.detach().contiguous()  # fully_shard would mix the ranks' own weights
-        torch.distributed.broadcast(shared.view(-1).view(torch.uint8), 0)
-        tensor.detach().copy_(shared)
-    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-    before = {id(parameter): parameter for parameter in model.parameters()}
-    for part in (*_blocks(model), model):
-        fully_shard(part, mesh=mesh)
-    _replaced.update({key: before[key] for key in before.keys() - map(id, model.parameters())})
-    return model
+        return ddp_private.Replica(model, find_unused_parameters, group)
+    return fsdp.shard(model, device, group)
 
 
-def _blocks(model: Any) -> list[Any]:
-    """Return the members of the outermost ModuleLists, which are gathered one at a time."""
-    uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
-    tied = {key for key, run in itertools.groupby(sorted(uses)) if len(list(run)) > 1}
-    found, pending = [], [model]
-    while pending:
-        layer = pending.pop()
-        for child in layer.children():
-            own = {id(parameter) for parameter in child.parameters()}
-            callable_block = type(child).forward is not nn.Module.forward
-            if isinstance(layer, nn.ModuleList) and callable_block and own and not own & tied:
-                found.append(child)
-            else:
-                pending.append(child)
-    return found
+@hookimpl
+def xb_sync_norm(layer: Any, group: Any) -> None:
+    norms.synchronise(layer, group)
 
 
 @hookimpl
@@ -77,17 +68,8 @@ def xb_is_parallel(model: Any) -> bool:
 
 
 @hookimpl
-@contextmanager
-def xb_no_sync(model: Any) -> Iterator[None]:
-    if not hasattr(model, "set_requires_gradient_sync"):
-        with model.no_sync():
-            yield
-        return
-    model.set_requires_gradient_sync(False)
-    try:
-        yield
-    finally:
-        model.set_requires_gradient_sync(True)
+def xb_no_sync(model: Any) -> AbstractContextManager[Any]:
+    return fsdp.no_sync(model) if hasattr(model, "set_requires_gradient_sync") else model.no_sync()
 
 
 @hookimpl
@@ -113,13 +95,13 @@ def xb_set_trainable(parameters: list[Any], flag: bool) -> None:
 
 
 def _stay_in_eval(layer: Any, mode: bool = True) -> Any:
-    return type(layer).train(layer, False)
+    """The `train` method of a frozen norm in a pickle from release 0.1.0."""
+    return norms.StayInEval(layer)()
 
 
 @hookimpl
 def xb_freeze_statistics(layer: Any) -> None:
-    layer.train = functools.partial(_stay_in_eval, layer)  # unlike a closure, this is copied right
-    layer.train()
+    norms.freeze_statistics(layer)
 
 
 @hookimpl
@@ -140,35 +122,56 @@ def xb_optimizer(spec: OptimizerSpec) -> Any:
         for group in spec.groups
     ]
     if spec.name == "sgd":
-        return torch.optim.SGD(groups, lr=spec.lr, momentum=spec.momentum)
-    kind = torch.optim.Adam if spec.name == "adam" else torch.optim.AdamW
-    return kind(groups, lr=spec.lr, betas=spec.betas, eps=spec.eps)
+        optimizer = torch.optim.SGD(groups, lr=spec.lr, momentum=spec.momentum)
+    else:
+        kind = torch.optim.Adam if spec.name == "adam" else torch.optim.AdamW
+        optimizer = kind(groups, lr=spec.lr, betas=spec.betas, eps=spec.eps)
+    _built.add(optimizer)
+    return optimizer
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@hookimpl
+def xb_settle_gradients(optimizer: Any) -> None:
+    parameters = _parameters(optimizer)
+    ddp_private.settle(parameters)
+    fsdp.settle(parameters)
+    if optimizer not in _built:
+        return
+    for group in optimizer.param_groups:
+        takes_sparse = "momentum" in group and not group["weight_decay"]
+        for parameter in group["params"]:
+            if not parameter.requires_grad:  # it may have been frozen since its backward pass
+                parameter.grad = None
+            elif not takes_sparse and parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
 
 
 @hookimpl
 def xb_clip(optimizer: Any, max_norm: float) -> Any:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if any(map(private.is_fsdp1_parameter, parameters)):
-        raise UnsupportedError(
-            "Each rank sees only its shard of an FSDP1 model's gradients. Call the wrapper's own "
-            "clip_grad_norm_, or wrap the model with xb.train.wrap(model, 'fsdp')."
-        )
-    norm = nn.utils.clip_grad_norm_(parameters, max_norm)
-    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+    return gradients.clip(_parameters(optimizer), max_norm)
+
+
+@hookimpl
+def xb_unscale(optimizer: Any, scale: float) -> bool:
+    is_finite: bool = gradients.unscale(_parameters(optimizer), scale)
+    return is_finite
 
 
 @hookimpl
 def xb_step(optimizer: Any) -> None:
-    if _replaced and any(id(p) in _replaced for g in optimizer.param_groups for p in g["params"]):
-        raise UnsupportedError(
-            "This optimizer holds parameters that wrap(model, 'fsdp') has since replaced by "
-            "shards, so it would train nothing. Build it after wrapping the model."
-        )
+    fsdp.require_current(_parameters(optimizer))
     optimizer.step()
 
 
 @hookimpl
 def xb_zero_grad(optimizer: Any) -> None:
+    parameters = _parameters(optimizer)
+    ddp_private.note_dropped_gradients(parameters)
+    fsdp.settle(parameters)  # or what no_sync has kept would come back in the next step
     optimizer.zero_grad(set_to_none=True)
 
 
@@ -197,10 +200,50 @@ def xb_no_grad() -> AbstractContextManager[Any]:
 
 @hookimpl
 def xb_autocast(device: Device) -> AbstractContextManager[Any] | None:
-    if device.type == "cuda" and not torch.cuda.is_bf16_supported():
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         return None
     context: AbstractContextManager[Any] = torch.autocast(device.type, torch.bfloat16)
     return context
+
+
+@hookimpl
+def xb_autocast_float16(device: Device) -> AbstractContextManager[Any] | None:
+    context: AbstractContextManager[Any] = torch.autocast(device.type, torch.float16)
+    return context
+
+
+@hookimpl
+def xb_copy_model(model: Any) -> Any:
+    twin = train_private.whole_copy(model)
+    for layer in twin.modules():
+        layer.training = False  # a layer's own eval() may do more, such as merge LoRA
+    return twin
+
+
+@hookimpl
+def xb_blend(average: Any, model: Any, weight: float) -> None:
+    own, followed = [*average.parameters()], [*model.parameters()]
+    if [p.shape for p in own] != [p.shape for p in followed]:
+        raise ValueError("it has other parameters")
+    alike: tuple[list[Any], list[Any]] = ([], [])
+    with torch.no_grad():
+        for target, source in zip(own, followed, strict=True):
+            if hasattr(source, "full_tensor"):  # one at a time, since each is a temporary copy
+                source = source.full_tensor()
+            elif target.is_floating_point() and source.to(target) is source:
+                alike[0].append(target)
+                alike[1].append(source)
+                continue
+            if target.is_floating_point() or target.is_complex():
+                target.lerp_(source.to(target), weight)
+            else:
+                target.copy_(source)
+        train_private.move_towards(*alike, weight)
+        for twin, layer in zip(average.modules(), model.modules(), strict=False):
+            for name, source in layer.named_buffers(recurse=False):
+                target = getattr(twin, name, None)
+                if target is not None and target.shape == source.shape:  # else a cache has grown
+                    target.copy_(source)
 
 
 def _wide(value: Any) -> Any:

@@ -150,3 +150,6 @@ class SimulatedHarness(TorchHarness):
     def wrappers(self):
         # DataParallel scatters its input with code that only CUDA builds have.
         return [each for each in super().wrappers() if each is not torch.nn.DataParallel]
+
+    def sparse_embedding(self, weight):
+        return None  # the device has no sparse tensors

@@ -7,9 +7,11 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from xbackend._base.devices import Device
-from xbackend.hookspecs._markers import required
+from xbackend.hookspecs._markers import optional, required
 
 __all__ = [
+    "FROZEN_AFFINE",
+    "GroupHandle",
     "LayerInfo",
     "OptimizerSpec",
     "OptimizerState",
@@ -17,6 +19,25 @@ __all__ = [
     "ParameterState",
     "TrainHooks",
 ]
+
+FROZEN_AFFINE = "_xbackend_frozen_affine"
+"""The attribute that marks a frozen norm layer, and says whether its parameters are frozen too."""
+
+
+class GroupHandle:
+    """Holds a native group, or None for the whole job, in a way that lets a model be copied.
+
+    A copy shares the group. A group cannot leave its process, so a pickle stands for the whole job.
+    """
+
+    def __init__(self, native: Any = None) -> None:
+        self.native = native
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GroupHandle:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupHandle, ()
 
 
 class LayerInfo(NamedTuple):
@@ -102,7 +123,36 @@ class TrainHooks(Protocol):
     ) -> Any:
         """Wrap a model, already on `device`, for a group of two or more; `ddp` or `fsdp`.
 
-        Every rank must start from rank 0's weights.
+        Every rank must start from rank 0's weights. If `xb_place_model` returned True, the model
+        is still where it was built.
+        """
+
+    @optional
+    def xb_wrap_in_group(
+        self, model: Any, strategy: str, device: Device, find_unused_parameters: bool, group: Any
+    ) -> Any:
+        """Do what `xb_wrap` does among the ranks of a native group, starting from its first."""
+
+    @optional
+    def xb_place_model(self, model: Any, device: Device, is_to_be_sharded: bool) -> bool | None:
+        """Give memory to the tensors of a model that have none, before `wrap` moves the model.
+
+        If the model is to be sharded, you may instead return True, and let `xb_wrap` bring it onto
+        the device piece by piece.
+        """
+
+    @optional
+    def xb_sync_norm(self, layer: Any, group: Any) -> None:
+        """Make a batch norm take its statistics over the ranks of a native group, while training.
+
+        `group` is None for the whole job. Leave any other kind of norm layer as it is.
+        """
+
+    @optional
+    def xb_settle_gradients(self, optimizer: Any) -> None:
+        """Average what backward passes have left on this rank alone. Each step begins with it.
+
+        A backend that has this hook also owes that parameters can be frozen and thawed at any time.
         """
 
     @required
@@ -141,6 +191,10 @@ class TrainHooks(Protocol):
     def xb_clip(self, optimizer: Any, max_norm: float) -> Any:
         """Scale the gradients by `min(1, max_norm / (norm + 1e-6))`; return `norm`, 0-d."""
 
+    @optional
+    def xb_unscale(self, optimizer: Any, scale: float) -> bool | None:
+        """Divide the gradients by `scale`, and tell whether those on this rank are all finite."""
+
     @required
     def xb_step(self, optimizer: Any) -> None:
         """Take one step."""
@@ -173,6 +227,22 @@ class TrainHooks(Protocol):
     @required
     def xb_autocast(self, device: Device) -> AbstractContextManager[Any] | None:
         """Return a bfloat16 autocast context, or None if it can have no effect on `device`."""
+
+    @optional
+    def xb_autocast_float16(self, device: Device) -> AbstractContextManager[Any] | None:
+        """Return a float16 autocast context, or None if it can have no effect on `device`."""
+
+    @optional
+    def xb_copy_model(self, model: Any) -> Any:
+        """Return a deep copy in evaluation mode, which is whole even if `model` is sharded."""
+
+    @optional
+    def xb_blend(self, average: Any, model: Any, weight: float) -> None:
+        """Move each parameter of `average` by `weight` towards the model's, and copy the buffers.
+
+        `average` came from `xb_copy_model`, and may have another dtype or device. Raise
+        `ValueError`, with nothing changed, if the two no longer have the same tensors.
+        """
 
     @required
     def xb_accumulate(self, totals: list[Any], values: list[Any], weight: Any) -> list[Any]:

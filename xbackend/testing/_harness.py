@@ -84,6 +84,17 @@ class Harness:
         """Return a model that applies `layers`, named `0`, `1` and so on. For train and state."""
         raise NotImplementedError
 
+    def composite(self, forward: Callable[..., Any], **children: Any) -> Any:
+        """Return a model whose call gives `forward(model, *inputs)`, or None. For the train group.
+
+        `model[name]` must give the child of that name.
+        """
+        return None
+
+    def sparse_embedding(self, weight: NDArray[Any]) -> Any:
+        """Return an embedding with this table whose gradient is sparse, or None. For train."""
+        return None
+
     def counting_layer(self) -> Any:
         """Return a layer of no known kind that returns its input. For the state group.
 

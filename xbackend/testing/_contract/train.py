@@ -4,60 +4,21 @@ from __future__ import annotations
 
 import copy
 import gc
-import json
+import re
 import warnings
 from typing import Any
 
 import numpy as np
 import pytest
 
-import xbackend
-from xbackend.testing._contract.base import Contract, on_ranks, refused
-
-_RANDOM = np.random.RandomState(0)
-_WEIGHT, _BIAS, _X = (_RANDOM.randn(*shape).astype("float32") for shape in ((2, 3), (2,), (12, 3)))
-
-
-def _reference(name: str, options: dict[str, Any], clip: float | None, rates: list[float]) -> Any:
-    """Return a linear layer's outputs after steps on the mean square, with torch's arithmetic."""
-    parameters = [_WEIGHT.astype("float64"), _BIAS.astype("float64")]
-    first, second = [np.zeros_like(p) for p in parameters], [np.zeros_like(p) for p in parameters]
-    decays = [options["weight_decay"], 0 if options.get("no_decay") else options["weight_decay"]]
-    scales = [0.5 if options.get("groups") else 1, 1]
-    for step, rate in enumerate(rates, 1):
-        slope = (_X @ parameters[0].T + parameters[1]) / len(_X)
-        gradients = [slope.T @ _X, slope.sum(0)]
-        norm = np.sqrt(sum((g**2).sum() for g in gradients))
-        for i, gradient in enumerate(gradients):
-            lr = rate * scales[i]
-            gradient = gradient * (min(1, clip / (norm + 1e-6)) if clip else 1)
-            if name == "adamw":
-                parameters[i] *= 1 - lr * decays[i]
-            else:
-                gradient = gradient + decays[i] * parameters[i]
-            if name == "sgd":
-                first[i] = update = options.get("momentum", 0) * first[i] + gradient
-            else:
-                first[i] = 0.8 * first[i] + 0.2 * gradient
-                second[i] = 0.9 * second[i] + 0.1 * gradient**2
-                update = first[i] / (1 - 0.8**step) / (np.sqrt(second[i] / (1 - 0.9**step)) + 1e-3)
-            parameters[i] -= lr * update
-    return _X @ parameters[0].T + parameters[1]
+from xbackend.testing._contract.base import needs_api, on_ranks, refused
+from xbackend.testing._contract.train_drift import DriftContract
+from xbackend.testing._contract.train_precision import PrecisionContract
+from xbackend.testing._contract.train_reference import BIAS, WEIGHT, X, reference
 
 
-class TrainContract(Contract):
-    """Wrapping, optimizers, freezing and metrics."""
-
-    def _layer(self, shift: float = 0) -> Any:
-        return self.xb.move(self.harness.linear(_WEIGHT + np.float32(shift), _BIAS))
-
-    def _output(self, model: Any) -> Any:
-        with self.xb.train.no_grad():
-            return self.harness.array(model(self.xb.to_tensor(_X)))
-
-    def _backward(self, model: Any, x: Any = _X, share: float = 1) -> None:
-        output = model(self.xb.to_tensor(x))
-        ((output * output).mean() * share).backward()
+class TrainContract(DriftContract, PrecisionContract):
+    """Wrapping, optimizers and freezing."""
 
     @pytest.mark.parametrize("clip", [None, 0.5])
     @pytest.mark.parametrize("grouped", [False, True])
@@ -81,7 +42,7 @@ class TrainContract(Contract):
             norm = train.step(optimizer, clip_norm=clip)
             assert norm is None if clip is None else float(norm) > clip
         np.testing.assert_allclose(
-            self._output(model), _reference(name, options, clip, rates), atol=2e-5
+            self._output(model), reference(name, options, clip, rates), atol=2e-5
         )
 
     def test_set_lr_keeps_a_users_ratios_through_zero(self) -> None:
@@ -94,7 +55,7 @@ class TrainContract(Contract):
         self._backward(second)
         train.step(optimizer)
         np.testing.assert_allclose(
-            self._output(first), _reference("sgd", {"weight_decay": 0}, None, [0.1]), atol=1e-5
+            self._output(first), reference("sgd", {"weight_decay": 0}, None, [0.1]), atol=1e-5
         )
         np.testing.assert_allclose(
             (self._output(second) - before) * 4, self._output(first) - before, atol=1e-5
@@ -130,7 +91,7 @@ class TrainContract(Contract):
         self._backward(model, share=0)
         train.step(optimizer)
         assert self.values(norm.weight) == [1, 1]
-        np.testing.assert_allclose(self.values(model[0].bias), _BIAS * 0.9, rtol=1e-6)
+        np.testing.assert_allclose(self.values(model[0].bias), BIAS * 0.9, rtol=1e-6)
 
     @pytest.mark.parametrize(
         ("options", "words"),
@@ -149,6 +110,82 @@ class TrainContract(Contract):
         with refused(ValueError, words):
             self.xb.train.optimizer(self._layer(), **{"name": "adam", "lr": 0.1, **options})
 
+    def test_no_decay_takes_patterns_and_warns_of_a_miss(self) -> None:
+        train = self.xb.train
+        model = self.harness.model(stem=self._layer(), head=self._layer())
+        with pytest.warns(RuntimeWarning, match="in no_decay matches no parameter") as caught:
+            optimizer = train.optimizer(
+                model,
+                "sgd",
+                lr=0.1,
+                weight_decay=1,
+                no_decay=["norm", "^neck", re.compile("^head")],
+            )
+        assert [str(each.message).split()[0] for each in caught] == ["'norm'", "'^neck'"]
+        for name in ("stem", "head"):
+            self._backward(model[name], share=0)
+        train.step(optimizer)
+        np.testing.assert_allclose(self.values(model["stem"].bias), BIAS * 0.9, rtol=1e-6)
+        np.testing.assert_array_equal(self.values(model["head"].bias), BIAS)
+
+    @pytest.mark.parametrize(
+        ("name", "rows", "decays"),
+        [
+            ("LlamaRMSNorm", 1, False),
+            ("T5LayerNorm", 1, False),
+            ("Normal", 1, True),
+            ("NormLinear", 2, True),
+        ],
+    )
+    def test_a_models_own_norm_class_is_exempt(self, name: str, rows: int, decays: bool) -> None:
+        layer = self.xb.move(self.harness.linear(WEIGHT[:rows], BIAS[:rows]))
+        layer.__class__ = type(name, (type(layer),), {})
+        model = self.harness.model(own=layer, native=self.xb.move(self.harness.batch_norm(2)))
+        optimizer = self.xb.train.optimizer(model, "sgd", lr=0.1, weight_decay=1, no_decay="norm")
+        self._backward(layer, share=0)
+        self.xb.train.step(optimizer)
+        expected = BIAS[:rows] * (0.9 if decays else 1)
+        np.testing.assert_allclose(self.values(layer.bias), expected, rtol=1e-6)
+
+    def test_one_optimizer_over_several_models(self) -> None:
+        train = self.xb.train
+        for named in (False, True):
+            first, second = self._layer(), self._layer()
+            models = {"first": first, "second": second} if named else [first, second, first]
+            groups = [{"params": "^second" if named else "^(weight|bias)$", "lr_scale": 2}]
+            optimizer = train.optimizer(models, "sgd", lr=0.1, groups=groups)
+            for layer in (first, second):
+                self._backward(layer)
+            train.step(optimizer)
+            for layer, rate in ((first, 0.1 if named else 0.2), (second, 0.2)):
+                expected = reference("sgd", {"weight_decay": 0}, None, [rate])
+                np.testing.assert_allclose(self._output(layer), expected, atol=1e-5)
+        with refused(TypeError, "model"):
+            train.optimizer([first, "second"], "sgd", lr=0.1)
+
+    @needs_api(2)
+    @pytest.mark.parametrize("name", ["sgd", "adam", "adamw"])
+    def test_a_groups_settings_stay_with_its_optimizer(self, name: str) -> None:
+        train, layer, spare = self.xb.train, self._layer(), self._layer()
+        theirs = self.harness.grouped_sgd(layer, spare, 0.1, 1)
+        ours = train.optimizer(
+            layer, name, lr=0, weight_decay=9, groups=[{"params": "", "lr_scale": 7}]
+        )
+        for optimizer in (ours, theirs):
+            self._backward(layer)
+            train.step(optimizer)
+        expected = reference("sgd", {"weight_decay": 0}, None, [0.1])
+        np.testing.assert_allclose(self._output(layer), expected, atol=1e-5)
+
+    @needs_api(2)
+    def test_what_is_frozen_after_its_backward_pass_stays(self) -> None:
+        train, layer = self.xb.train, self._layer()
+        before, optimizer = self._output(layer), train.optimizer(layer, "sgd", lr=0.1)
+        self._backward(layer)
+        with train.frozen(layer):
+            assert float(train.step(optimizer, clip_norm=1)) == 0
+        assert np.array_equal(self._output(layer), before)
+
     def test_arguments_of_the_wrong_kind(self) -> None:
         with refused(TypeError, "optimizer"):
             self.xb.train.step(self._layer())
@@ -159,19 +196,19 @@ class TrainContract(Contract):
         model = self._layer()
         assert self.xb.train.wrap(model) is self.xb.train.wrap(model, "fsdp") is model
         with self.xb.train.no_sync(model), self.xb.train.no_grad():
-            assert not self.harness.tracks_gradient(model(self.xb.to_tensor(_X)))
-        assert self.harness.tracks_gradient(model(self.xb.to_tensor(_X)))
+            assert not self.harness.tracks_gradient(model(self.xb.to_tensor(X)))
+        assert self.harness.tracks_gradient(model(self.xb.to_tensor(X)))
 
     def test_autocast_works_or_warns(self) -> None:
         model = self._layer()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             with self.xb.train.autocast("bfloat16"):
-                dtype = self.xb.describe(model(self.xb.to_tensor(_X))).dtype
+                dtype = self.xb.describe(model(self.xb.to_tensor(X))).dtype
         warned = any("no effect" in str(warning.message) for warning in caught)
         assert dtype == ("float32" if warned else "bfloat16")
-        with refused(ValueError, "loss scaling"):
-            self.xb.train.autocast("float16")
+        with refused(ValueError, "not float64"):
+            self.xb.train.autocast("float64")
 
     def test_frozen_puts_the_flags_back(self) -> None:
         train, tracks = self.xb.train, self.harness.tracks_gradient
@@ -193,72 +230,55 @@ class TrainContract(Contract):
         for each in (model, copy.deepcopy(model)):
             train.set_trainable(each, True)
             each.train()
-            self._backward(each, _X + 5)
+            self._backward(each, X + 5)
             assert np.array_equal(self._output(each), before)
             assert train.frozen_norms(each) == ["1"]
             trainable = [self.harness.tracks_gradient(p) for p in each[1].parameters()]
             assert sum(trainable) == (0 if affine else 2)
 
-    def test_metrics(self) -> None:
-        metrics = xbackend.Metrics(self.xb)
-        graph = self.harness.leaf(np.array([0.5], "float32")) * 2
-        metrics.update(
-            {"loss": graph, "big": self.tensor(2**24), "hit": self.tensor(1, "bool")}, n=0.1
-        )
-        metrics.update({"loss": 4, "big": self.tensor(1, "int64")}, n=self.tensor(2, "int64"))
-        for nothing in (0, self.tensor(0)):
-            metrics.update({"loss": self.tensor(np.nan), "never": 1}, n=nothing)
-        with refused(ValueError, "'a/b' must be one real number"):
-            metrics.update({"loss": 9, "a": {"b": self.tensor([1, 2])}})
-        expected = {"big": (2**24 * 0.1 + 2) / 2.1, "hit": 1, "loss": 8.1 / 2.1}
-        assert metrics.compute() == metrics.compute() == pytest.approx(expected, rel=1e-14)
-        assert not any(self.harness.tracks_gradient(t) for t in metrics._device[0].values())
-        state = json.loads(json.dumps(metrics.state_dict()))
-        metrics.reset()
-        assert metrics.compute() == {}
-        metrics.load_state_dict(state)
-        assert metrics.compute() == pytest.approx(expected, rel=1e-14)
-
     @on_ranks
     def test_ranks_train_as_one_process_would(self) -> None:
         xb = self.xb
-        for strategy in ("ddp", "fsdp"):
-            try:
-                model = xb.train.wrap(self._layer(shift=xb.rank), strategy)
-            except xbackend.UnsupportedError:
-                assert (strategy, xb.device) == ("fsdp", "cpu")
-                continue
+        for strategy in self._strategies():
+            model = xb.train.wrap(self._layer(shift=xb.rank), strategy)
             assert xb.train.wrap(model, strategy) is model
             optimizer = xb.train.optimizer(model, "sgd", lr=0.1, momentum=0.7, weight_decay=0.3)
             for _ in range(3):
-                for index, half in enumerate(np.split(_X[xb.rank :: xb.world_size], 2)):
+                for index, half in enumerate(np.split(X[xb.rank :: xb.world_size], 2)):
                     with xb.train.no_sync(model, enabled=index == 0):
                         self._backward(model, half, 0.5)
                 xb.train.step(optimizer, clip_norm=0.5)
-            expected = _reference("sgd", {"weight_decay": 0.3, "momentum": 0.7}, 0.5, [0.1] * 3)
+            expected = reference("sgd", {"weight_decay": 0.3, "momentum": 0.7}, 0.5, [0.1] * 3)
             np.testing.assert_allclose(self._output(model), expected, atol=2e-5)
 
     @on_ranks
     def test_an_optimizer_from_before_wrap_trains_or_is_refused(self) -> None:
-        for strategy in ("ddp", "fsdp"):
+        for strategy in self._strategies():
             layer = self._layer()
-            optimizer = self.xb.train.optimizer(layer, "sgd", lr=0.1)
-            try:
-                model = self.xb.train.wrap(layer, strategy)
-                self._backward(model)
+            weight, optimizer = layer.weight, self.xb.train.optimizer(layer, "sgd", lr=0.1)
+            model = self.xb.train.wrap(layer, strategy)
+            self._backward(model)
+            if layer.weight is not weight:
+                with refused(NotImplementedError, "after wrapping"):
+                    self.xb.train.step(optimizer)
+            else:
                 self.xb.train.step(optimizer)
-            except xbackend.UnsupportedError:
-                assert strategy == "fsdp"
-                continue
-            expected = _reference("sgd", {"weight_decay": 0}, None, [0.1])
-            np.testing.assert_allclose(self._output(model), expected, atol=2e-5)
+                expected = reference("sgd", {"weight_decay": 0}, None, [0.1])
+                np.testing.assert_allclose(self._output(model), expected, atol=2e-5)
+
+    @on_ranks
+    def test_shards_start_from_the_first_ranks_weights(self) -> None:
+        if "fsdp" not in self._strategies():
+            pytest.skip("this backend does not shard on the CPU, so only ddp was tested")
+        model = self.xb.train.wrap(self._layer(shift=self.xb.rank), "fsdp")
+        np.testing.assert_allclose(self._output(model), X @ WEIGHT.T + BIAS, atol=1e-5)
 
     @on_ranks
     def test_no_sync_keeps_gradients_local(self) -> None:
         xb, layer = self.xb, self._layer()
         model = xb.train.wrap(layer)
         with xb.train.no_sync(model):
-            self._backward(model, _X + xb.rank)
+            self._backward(model, X + xb.rank)
         assert (
             len({str(g) for g in xb.dist.gather_objects(self.values(layer.bias.grad))})
             == xb.world_size
@@ -279,4 +299,4 @@ class TrainContract(Contract):
     def test_different_models_are_refused(self) -> None:
         rows = 1 + (self.xb.rank == 1)
         with refused(ValueError, "rank 1 has other parameters"):
-            self.xb.train.wrap(self.harness.linear(_WEIGHT[:rows], _BIAS[:rows]))
+            self.xb.train.wrap(self.harness.linear(WEIGHT[:rows], BIAS[:rows]))

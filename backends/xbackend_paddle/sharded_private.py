@@ -1,0 +1,233 @@
+"""The `fsdp` strategy: stage 3 of group sharding, with the optimizer's side done by us.
+
+Stage 3 slices each parameter of more than 2**20 elements, and keeps the slice in its `fw_storage`
+and the slice's gradient in its `bw_storage`. Its own step swaps an optimizer's parameters for
+temporary slices and never swaps them back, so that later steps train the first step's slices.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3 as stage3
+
+from xbackend.hookspecs.train import GroupHandle
+from xbackend_paddle import private, replica_private, train_private
+
+_wrappers: weakref.WeakValueDictionary[int, Sharded] = weakref.WeakValueDictionary()
+
+
+class Sharded(stage3.GroupShardedStage3):
+    """Stage 3 that takes its model one layer at a time, before any optimizer exists.
+
+    The parameters that are too small to slice are averaged as under `ddp`.
+    """
+
+    def __init__(self, model: Any, device: str, group: Any) -> None:
+        stand_in = paddle.optimizer.SGD(0.0, parameters=model.parameters())
+        group = group or paddle.distributed.collective._get_default_group()
+        kind = device.partition(":")[0]
+        super().__init__(model, stand_in, group, True, kind, pretrain_sync_models=False)
+        stand_in._master_weights.clear()  # an optimizer that wants them makes its own
+        flow = self._task_flow  # whose default dicts all models would share
+        flow.full_param, flow.full_grad, flow.use_calc = {}, {}, {}
+        self._averager = replica_private.Reducer(GroupHandle(group), overlaps=False)
+        for parameter in model.parameters():
+            _wrappers[id(parameter)] = self
+
+    @property
+    def process_group(self) -> Any:
+        """The ranks over which the model is spread."""
+        return self._group
+
+    def _segment_rank_params(self, layer: Any, name: str = "last_layer") -> None:
+        place = paddle.framework._current_expected_place()
+        own = [p for p in layer.parameters(include_sublayers=False) if not _is_placed(p)]
+        train_private.initialise(own)
+        buffers = [*layer.buffers(include_sublayers=False)]
+        with paddle.no_grad():
+            for tensor in (*own, *buffers):
+                if tensor._is_initialized() and not tensor.place._equals(place):
+                    layer._transform(tensor, place, None, True)
+        replica_private.take_from_first_rank([*own, *buffers], self._group)
+        for parameter in own:
+            if parameter._numel() <= self._segment_size:
+                stage3._UnsliceParam(parameter)  # also a frozen one, which may yet be thawed
+        super()._segment_rank_params(layer, name)
+
+    def _handle_unslice_params(self) -> None:
+        """Make no shared buffer of gradients, in which one that is absent would count as zeros."""
+
+    def _register_backward_hooks(self) -> None:
+        for parameter in filter(_is_sliced, self._layer.parameters()):
+            was_trainable, parameter.trainable = parameter.trainable, True
+            reduce = functools.partial(_if_trainable, parameter, self._get_allreduce_fn(parameter))
+            parameter._register_backward_hook(reduce)
+            parameter.trainable = was_trainable
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if paddle.is_grad_enabled():
+            small = [p for p in replica_private.parameters_of(self._layer) if not _is_sliced(p)]
+            self._averager.expect_backward(small, syncs=True)
+        return super().forward(*inputs, **kwargs)
+
+    def release(self, parameter: Any) -> None:
+        """Bring a parameter back to its slice, and drop any copy that was fetched ahead.
+
+        Stage 3 leaves one that is frozen or unused gathered, and would use that copy after a step.
+        """
+        flow = self._task_flow
+        if parameter.status == "all":
+            parameter.use_count = 1
+            stage3._release_param([parameter], self._param2buffer, self._rank, flow)
+        if fetched := flow.full_param.pop(parameter.name, None):
+            fetched[1].wait()
+        if flow.full_grad.pop(parameter.name, None) is not None:
+            parameter.clear_gradient(False)
+
+
+def _if_trainable(parameter: Any, reduce: Any) -> None:
+    if parameter.trainable:
+        reduce()
+
+
+def _is_sliced(parameter: Any) -> bool:
+    return hasattr(parameter, "fw_storage")
+
+
+def _is_placed(parameter: Any) -> bool:
+    return _is_sliced(parameter) or hasattr(parameter, "unslice")
+
+
+def sharding_of(parameter: Any) -> Sharded | None:
+    """Return the wrapper of ours that slices a parameter, if one does."""
+    return _wrappers.get(id(parameter)) if _is_sliced(parameter) else None
+
+
+def attach(optimizer: Any) -> None:
+    """Make an optimizer's own `step` and `clear_grad` work on the slices of our models."""
+    if not _wrappers or private.is_group_sharded(optimizer):
+        return
+    parameters = filter(_is_placed, private.optimized_parameters(optimizer))
+    if not (wrappers := [_wrappers[id(p)] for p in parameters if id(p) in _wrappers]):
+        return
+    optimizer._optim = optimizer
+    optimizer.update_slice = wrappers[0]._update_params_slice
+    optimizer.step = functools.partial(_step, optimizer, optimizer.step)
+    optimizer.clear_grad = functools.partial(drop_gradients, optimizer)
+    if hasattr(optimizer, "_master_weights"):
+        for wrapper in wrappers:
+            optimizer._master_weights.update(wrapper._optim._master_weights)
+            wrapper._optim._master_weights = optimizer._master_weights
+    if isinstance(optimizer._grad_clip, paddle.nn.ClipGradByGlobalNorm):
+        arguments = (optimizer._grad_clip, paddle.get_device(), wrappers[0]._group)
+        optimizer._grad_clip = stage3.GroupShardedClipGrad(*arguments)
+        for group in optimizer._param_groups:
+            if type(group) is dict and "grad_clip" in group:
+                group["grad_clip"] = optimizer._grad_clip
+    if decays := getattr(optimizer, "_apply_decay_param_fun", None):
+        optimizer._apply_decay_param_fun = lambda name: decays(name.removeprefix("slice@"))
+
+
+def is_foreign(optimizer: Any) -> bool:
+    """Tell whether the user has set up group sharding for this optimizer, and not we."""
+    owner = getattr(getattr(optimizer, "update_slice", None), "__self__", None)
+    return private.is_group_sharded(optimizer) and not isinstance(owner, Sharded)
+
+
+@contextmanager
+def members_kept(optimizer: Any) -> Iterator[None]:
+    """Undo, after a block, what it does to an optimizer's lists of parameters."""
+    optimizer = private.inner_optimizer(optimizer)
+    lists = optimizer._parameter_list, optimizer._param_groups
+    members = [(group, group["params"]) for group in lists[1] if type(group) is dict]
+    try:
+        yield
+    finally:
+        optimizer._parameter_list, optimizer._param_groups = lists
+        for group, parameters in members:
+            group["params"] = parameters
+
+
+def _with_slices(parameters: list[Any]) -> list[Any]:
+    found = []
+    for parameter in parameters:
+        if wrapper := sharding_of(parameter):
+            wrapper.release(parameter)
+            if parameter.trainable and parameter.bw_storage is not None:
+                parameter.fw_storage = stage3._TensorWrapper(parameter)
+                parameter.fw_storage._copy_gradient_from(parameter.bw_storage)
+                found.append(parameter.fw_storage)
+                continue
+        found.append(parameter)
+    return found
+
+
+def _step(optimizer: Any, native_step: Any) -> None:
+    replica_private.settle(private.optimized_parameters(optimizer))
+    with members_kept(optimizer):
+        groups = optimizer._param_groups
+        if type(groups[0]) is dict:
+            for group in groups:
+                group["params"] = _with_slices(group["params"])
+        else:
+            optimizer._parameter_list = optimizer._param_groups = _with_slices(groups)
+        native_step()
+
+
+def drop_gradients(optimizer: Any, set_to_zero: bool = False) -> None:
+    """Drop the gradients of an optimizer under stage 3, also where there are none yet."""
+    owner = getattr(getattr(optimizer, "update_slice", None), "__self__", None)
+    if owner is None or owner._offload or owner.use_main_grad:
+        optimizer.clear_grad()
+        return
+    for storage in owner._grad_storages.values():
+        storage.buffer.zero_()
+    for parameter in private.optimized_parameters(optimizer):
+        if wrapper := sharding_of(parameter):
+            wrapper.release(parameter)
+        if _is_sliced(parameter):
+            parameter.bw_storage = None
+            if parameter.fw_storage is not None and not parameter.fw_storage.stop_gradient:
+                parameter.fw_storage.clear_gradient(False)
+        elif isinstance(owner, Sharded):
+            parameter.clear_gradient(False)
+
+
+def whole(parameter: Any) -> Any:
+    """Return a parameter's values, gathered if it is sliced. Collective if so."""
+    wrapper = sharding_of(parameter)
+    if wrapper is None or parameter.status == "all":
+        return parameter
+    slices: list[Any] = []
+    paddle.distributed.all_gather(slices, parameter.fw_storage.detach(), group=wrapper._group)
+    return paddle.concat(slices)[: parameter._numel()].reshape(parameter.shape)
+
+
+def whole_copy(model: Any) -> Any:
+    """Return a deep copy without slices, and without the wrappers and hooks that gather them."""
+    memo: dict[int, Any] = {}
+    with train_private.plain_arithmetic():
+        for parameter in filter(_is_sliced, model.parameters()):
+            memo[id(parameter)] = type(parameter).from_tensor(whole(parameter).clone())
+    layers = model.sublayers(include_self=True)
+    for layer in layers:
+        for value in (*vars(layer).values(), *layer._buffers.values()):
+            if isinstance(value, paddle.Tensor) and not value.is_leaf:  # as weight_norm's weight
+                memo[id(value)] = value.detach().clone()
+    for layer in reversed(layers):
+        if isinstance(layer, Sharded):
+            memo[id(layer)] = copy.deepcopy(layer._layer, memo)
+    twin = copy.deepcopy(model, memo)
+    for layer in twin.sublayers(include_self=True):
+        for hooks in (layer._forward_pre_hooks, layer._forward_post_hooks):
+            for key, hook in [*hooks.items()]:
+                if getattr(hook, "__module__", None) == stage3.__name__:
+                    del hooks[key]
+    return twin

@@ -1,0 +1,163 @@
+"""The loss scaler. Its state is a few plain numbers, so it crosses frameworks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from xbackend._base.arguments import kind_of, real_number, whole_number
+from xbackend._base.errors import ExecutionError, InvalidTypeError, InvalidValueError
+from xbackend._runtime import Runtime
+from xbackend._train.needs import require_hook
+
+_VERSION = 1
+_SMALLEST, _LARGEST = 2.0**-100, 2.0**100  # the factor and its inverse must fit float32
+
+
+@dataclass
+class Record:
+    """A scaler's factor, and what has happened under it.
+
+    Attributes:
+        good_steps: The updates in a row without an overflow, since the factor last changed.
+        overflowed: Whether a step since the last update overflowed; None if there was no step.
+        has_scaled: Whether the scaler has ever scaled a loss.
+        awaits_step: Whether it has scaled one since the last update.
+    """
+
+    factor: float
+    growth_interval: int
+    good_steps: int = 0
+    overflowed: bool | None = None
+    has_scaled: bool = False
+    awaits_step: bool = False
+
+    def factor_in_gradients(self) -> float:
+        """Return what a step has to divide by."""
+        if not self.has_scaled:
+            raise ExecutionError(
+                "This scaler has scaled no loss, so the step would shrink the gradients "
+                f"{self.factor:g} times. Call scaler.scale(loss).backward()."
+            )
+        return self.factor
+
+    def note_step(self, overflowed: bool) -> None:
+        """Remember a step's outcome until the next update."""
+        self.overflowed = overflowed or bool(self.overflowed)
+
+
+class Scaler:
+    """Multiplies the loss by a factor that adapts, so that float16 gradients do not vanish.
+
+    `xb.train.scaler` makes one, and `xb.train.step` takes the factor out again. One scaler may
+    serve several losses and optimizers. Its calls are local, and all ranks have one state.
+
+    >>> xb.train.scaler(initial=1024).value
+    1024.0
+    """
+
+    def __init__(self, runtime: Runtime, initial: float, growth_interval: int) -> None:
+        require_hook(runtime, "xb_unscale", "A scaler")
+        self._runtime = runtime
+        self._record = Record(
+            _factor("initial", initial), whole_number("growth_interval", growth_interval, low=1)
+        )
+
+    def __repr__(self) -> str:
+        return f"Scaler(value={self.value:g}, growth_interval={self._record.growth_interval})"
+
+    @property
+    def value(self) -> float:
+        """The current factor."""
+        return self._record.factor
+
+    def scale(self, loss: Any) -> Any:
+        """Return `loss` times the factor, in float32 at least. Local.
+
+        >>> float(xb.train.scaler(initial=8).scale(torch.tensor(0.5)))
+        4.0
+        """
+        if not isinstance(loss, self._runtime.tensor_types):
+            raise InvalidTypeError(
+                f"scale takes the loss as a {self._runtime.name} tensor, not a {kind_of(loss)}."
+            )
+        hooks, wide = self._runtime.hooks, [loss]
+        if hooks.xb_tensor_info(tensors=wide)[0].dtype.endswith("float16"):
+            wide = hooks.xb_move(tensors=wide, device=None, dtype="float32", non_blocking=False)
+        self._record.has_scaled = self._record.awaits_step = True
+        return wide[0] * self.value
+
+    def update(self) -> None:
+        """Halve the factor after an overflow, or double it after enough steps without. Local.
+
+        Call it once after the step, or after the steps of all optimizers.
+
+        >>> optimizer, scaler = xb.train.optimizer(model, "sgd", lr=0.1), xb.train.scaler(initial=8)
+        >>> scaler.scale(model(torch.ones(2)).sum() * float("inf")).backward()
+        >>> xb.train.step(optimizer, scaler=scaler)
+        >>> scaler.update()
+        >>> scaler.value
+        4.0
+        """
+        record = self._record
+        if record.overflowed is None:
+            if record.awaits_step:
+                raise ExecutionError(
+                    "A loss was scaled, but no step has taken the factor out of the gradients. "
+                    "Call xb.train.step(optimizer, scaler=scaler) before scaler.update()."
+                )
+            return
+        record.good_steps += 1
+        if record.overflowed:
+            record.factor, record.good_steps = max(record.factor / 2, _SMALLEST), 0
+        elif record.good_steps >= record.growth_interval:
+            record.factor, record.good_steps = min(record.factor * 2, _LARGEST), 0
+        record.overflowed, record.awaits_step = None, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state as JSON values. Local.
+
+        >>> xb.train.scaler().state_dict()["value"]
+        65536.0
+        """
+        record = self._record
+        return {
+            "version": _VERSION,
+            "value": record.factor,
+            "growth_interval": record.growth_interval,
+            "good_steps": record.good_steps,
+            "overflowed": record.overflowed,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take on what `state_dict` returned, on any backend. Local.
+
+        >>> xb.train.scaler().load_state_dict(xb.train.scaler(initial=8).state_dict())
+        """
+        if not isinstance(state, Mapping) or state.keys() != self.state_dict().keys():
+            raise InvalidValueError(f"{state!r} is not what a Scaler's state_dict() returns.")
+        if state["version"] != _VERSION:
+            raise InvalidValueError(
+                f"This scaler state has version {state['version']!r}, and this xbackend reads "
+                f"version {_VERSION}. Upgrade xbackend."
+            )
+        self._record = Record(
+            _factor("value", state["value"]),
+            whole_number("growth_interval", state["growth_interval"], low=1),
+            whole_number("good_steps", state["good_steps"]),
+            None if state["overflowed"] is None else bool(state["overflowed"]),
+            self._record.has_scaled,
+        )
+
+
+def record_of(scaler: Scaler) -> Record:
+    """Return the part of a scaler that a step works with."""
+    return scaler._record  # noqa: SLF001
+
+
+def _factor(name: str, value: object) -> float:
+    factor = real_number(name, value, above=0)
+    if not _SMALLEST <= factor <= _LARGEST:
+        raise InvalidValueError(f"{name} must be from 2**-100 to 2**100, not {factor:g}.")
+    return factor
