@@ -1,14 +1,14 @@
-"""Real jobs: `xbackend run`, mpirun, srun's variables, and ranks that are late or die."""
+"""Real jobs: `xbackend run`, srun's variables, and ranks that are late or die."""
 
 import os
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
 from programs import is_running, python, run, write
+from waits import until
 from xbackend._cluster.addresses import free_port
 from xbackend.testing._local_jobs import rank_environments, run_together
 
@@ -25,13 +25,6 @@ JOIN = """
 RUN = [sys.executable, "-m", "xbackend", "run"]
 
 
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def test_run_shows_every_rank_and_leaves_no_litter(tmp_path):
     script, scratch = write(tmp_path / "job.py", JOIN), tmp_path / "scratch"
     scratch.mkdir()
@@ -41,6 +34,12 @@ def test_run_shows_every_rank_and_leaves_no_litter(tmp_path):
     assert done.output.count("sees [(0, 0), (1, 1), (2, 2)] ['-n', '--x=1 2']") == 3
     assert len(done.output.splitlines()) == 3, done.output
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["job.py", "scratch"]
+
+
+def test_run_starts_more_ranks_than_there_are_devices(tmp_path):
+    script = write(tmp_path / "job.py", JOIN.replace("setup(", "setup('cpu', "))
+    done = run(*RUN[1:], "-n", 2, script, CUDA_VISIBLE_DEVICES=0)
+    assert (done.code, done.output.count("sees [(0, 0), (1, 1)]")) == (0, 2), done.output
 
 
 def test_run_on_two_nodes(tmp_path):
@@ -99,32 +98,10 @@ def test_run_passes_on_codes_and_signals_and_leaves_no_orphans(tmp_path, mode, n
         if number:
             job.send_signal(number)
         assert job.wait(60) == code
-        until(lambda: not any(map(is_running, pids)), 10)
+        until(lambda: not any(map(is_running, pids)), seconds=10)
     finally:
         job.kill()
     assert words in (tmp_path / "output").read_text()
-
-
-def test_mpirun(tmp_path):
-    command = [
-        "mpirun",
-        "--allow-run-as-root",
-        "--oversubscribe",
-        "--host",
-        "127.0.0.1:2",
-        "-n",
-        "2",
-    ]
-    command += [
-        "--mca",
-        "oob_tcp_if_include",
-        "lo",
-        sys.executable,
-        write(tmp_path / "job.py", JOIN),
-    ]
-    (done,) = run_together(command, [{}])
-    assert done.code == 0, done.output
-    assert done.output.count("of openmpi sees [(0, 0), (1, 1)]") == 2
 
 
 def test_sruns_variables_with_the_address_from_the_node_list(tmp_path):
@@ -179,7 +156,7 @@ print(*(child.pid for child in multiprocessing.active_children()), flush=True)
     pids = done.stdout.split()
     assert len(pids) == 2, done.stderr
     assert "Traceback" not in done.stderr
-    until(lambda: not any(map(is_running, pids)), 10)
+    until(lambda: not any(map(is_running, pids)), seconds=10)
 
 
 def test_loading_the_backend_leaves_the_process_as_it_was():

@@ -1,11 +1,14 @@
+import os
 import random
 
 import pytest
 
 import xbackend
 from xbackend._base.devices import Device, choose_device
+from xbackend._cluster import launchers
 from xbackend._cluster.addresses import first_host, master_address
-from xbackend._cluster.launchers import own_device_index
+from xbackend._cluster.launchers import declare_place, own_device_index
+from xbackend._cluster.nodes import find_node
 
 
 def variables(text):
@@ -63,6 +66,7 @@ def test_each_launcher(source, text):
             (2, 3, 1, 2, 1),
         ),
         (f"{BATCH} SLURM_STEP_ID=3 SLURM_PTY_PORT=1 SLURM_STEP_NUM_TASKS=2", (0, 2, 0, None, None)),
+        (f"{BATCH} SLURM_STEP_ID=0 SLURM_PTY_PORT=1 SLURM_STEP_NUM_TASKS=2", (0, 2, 0, None, None)),
     ],
 )
 def test_what_is_unknown_is_not_guessed(text, expected):
@@ -145,6 +149,103 @@ def test_the_master_address():
         address("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000")
 
 
+def test_open_mpis_ranks_agree_inside_sbatch():
+    shared = f"{prefixed('OMPI_COMM_WORLD_')} PMIX_NAMESPACE=1 SLURM_JOB_NODELIST=gpu[07-09]"
+    remote = f"{shared} SLURM_STEP_ID=0 SLURM_STEP_NODELIST=gpu[08-09]"
+    assert address(shared) == address(remote)
+    assert address(remote).host == "gpu07"
+
+
+@pytest.fixture
+def declared(monkeypatch):
+    monkeypatch.setattr(launchers.declared, "rank_and_size", None)
+    monkeypatch.setattr(launchers.declared, "address", None)
+
+    def under(text):
+        monkeypatch.setattr(os, "environ", variables(text))
+
+    under("")
+    return under
+
+
+def test_setups_arguments_come_before_every_launcher(declared):
+    declared(f"{TORCHRUN} MASTER_ADDR=a MASTER_PORT=5 LOCAL_RANK=")
+    declare_place(2, 3, "localhost:6")
+    declare_place(None, None, None)
+    assert xbackend.topology() == (2, 3, 2, 3, 0, "setup")
+    assert master_address(xbackend.topology()) == ("localhost", 6, "", False)
+    assert xbackend.topology(variables(SRUN)).source == "slurm"
+
+
+def test_a_launcher_fills_in_what_setup_was_not_told(declared):
+    declared(SRUN)
+    declare_place(5, 8, None)
+    assert xbackend.topology() == (5, 8, 1, 4, 1, "slurm")
+    declare_place(None, None, "tcp://[fd00::1]:6")
+    assert master_address(xbackend.topology())[:2] == ("fd00::1", 6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((0, None, "a:1"), "rank without world_size"),
+        ((2, 2, "a:1"), "from 0 to 1"),
+        ((True, 2, "a:1"), "whole number"),
+        ((0, 2, None), "also needs address"),
+        ((0, 2, "a"), "host:port"),
+        ((0, 2, ("a", 1)), "must be text"),
+        ((0, 2, "a:1", (1, 2)), "has joined a job as rank 1 of 2"),
+    ],
+)
+def test_a_bad_place_changes_nothing(declared, arguments, words):
+    with pytest.raises(xbackend.XBackendError, match=words):
+        declare_place(*arguments)
+    assert (xbackend.topology().source, launchers.declared.address) == ("single", None)
+
+
+POD = "RANK=1 WORLD_SIZE=2 MASTER_ADDR=m MASTER_PORT=5"
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        (SRUN, (None, None, None), (5, 8, "gpu07")),
+        (SRUN, (8, None, "m:5"), (5, 8, "m")),
+        (SRUN, (2, 1, "m:5"), (1, 2, "m")),
+        (SRUN, (1, None, None), (0, 1, "127.0.0.1")),
+        (BATCH, (None, None, None), (0, 1, "127.0.0.1")),
+        (f"{TORCHRUN} {SRUN} MASTER_ADDR=m", (None, None, None), (0, 1, "127.0.0.1")),
+        ("WORLD_SIZE=2", (None, None, None), (0, 1, "127.0.0.1")),
+        (POD, (None, None, None), (1, 2, "m")),
+        (f"{POD} WORLD_SIZE=16 PET_NNODES=2 PET_NODE_RANK=1", (None, None, None), (1, 2, "m")),
+        (
+            "PET_NNODES=3 PET_NODE_RANK=2 PET_MASTER_ADDR=m PET_MASTER_PORT=5",
+            (None,) * 3,
+            (2, 3, "m"),
+        ),
+        ("PADDLE_NNODES=3 PADDLE_MASTER=m:5 HOSTNAME=job-worker-2", (None,) * 3, (2, 3, "m")),
+    ],
+)
+def test_xbackend_run_takes_its_node_from_the_outer_job(text, options, expected):
+    node = find_node(*options, variables(text))
+    assert (node.rank, node.size, node.address.host) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "nodes", "words"),
+    [
+        ("", 2, "--node-rank and --master"),
+        (SRUN, 2, "--node-rank and --master"),
+        ("PADDLE_NNODES=3 PADDLE_MASTER=m:5", None, "3 nodes needs"),
+        ("PET_NNODES=1:4", None, "elastic"),
+        (f"{prefixed('OMPI_COMM_WORLD_')} PMIX_NAMESPACE=1", None, "--master HOST:PORT"),
+    ],
+)
+def test_xbackend_run_never_splits_an_outer_job_in_silence(text, nodes, words):
+    with pytest.raises(ValueError, match=words):
+        find_node(nodes, None, None, variables(text))
+
+
 @pytest.mark.parametrize(
     ("nodes", "first"),
     [("a", "a"), ("a1,b2", "a1"), ("n[009-012,20],m1", "n009"), ("r[1,3]-n[05-06].x", "r1-n05.x")],
@@ -180,8 +281,16 @@ def test_too_few_devices():
         choose_device(Device("auto"), visible(2), 2)
 
 
-def test_paddles_launcher_names_the_device():
-    environ = variables(f"{PADDLE} FLAGS_selected_gpus=3")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "FLAGS_selected_gpus=3",
+        "FLAGS_selected_cpus=0 FLAGS_selected_intel_hpus=3",
+        "FLAGS_selected_gpus=0 FLAGS_selected_npus=3 PADDLE_XCCL_BACKEND=npu",
+    ],
+)
+def test_paddles_launcher_names_the_device(text):
+    environ = variables(f"{PADDLE} {text}")
     assert own_device_index(xbackend.topology(environ), environ) == 3
 
 

@@ -43,9 +43,6 @@ def main() -> int:
     streams = socket.recv_fds(link, 1, 3)[1]
     if len(streams) < 3:  # the job is already stopping
         return 1
-    early: list[int] = []
-    for number in PASSED_ON:
-        signal.signal(number, lambda number, _: early.append(number))
     environment = {**job["withheld"], **os.environ}
     child = subprocess.Popen(
         job["command"],
@@ -54,11 +51,12 @@ def main() -> int:
         stderr=streams[2],
         env=environment,
         start_new_session=True,
+        preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, ()),
     )
     for number in PASSED_ON:
         signal.signal(number, lambda number, _: child.send_signal(number))
-    for pending in early:
-        child.send_signal(pending)
+    # We have inherited the launcher's blocked signals. The supervisor passes the others on.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
 
     def report(**facts: object) -> None:
         with contextlib.suppress(OSError):

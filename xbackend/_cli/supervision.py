@@ -15,10 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xbackend._cli.rank import FOLDER_VARIABLE, kill_group
+from xbackend._cluster.processes import JOB_SIGNALS, describe_exit
 
-_FORWARDED = (
-    (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1) if os.name == "posix" else ()
-)
+_ENDINGS = ("SIGINT", "SIGTERM", "SIGHUP")  # the others are warnings
 _LAUNCHER_GRACE = 10.0
 
 
@@ -51,7 +50,7 @@ class Supervisor:
         """Run the launcher to its end, and return the job's exit code."""
         log = self._folder / "launcher.log"
         with contextlib.ExitStack() as cleanup:
-            for number in _FORWARDED:
+            for number in JOB_SIGNALS:
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                     before = signal.signal(number, lambda number, _: self._signals.append(number))
                     cleanup.callback(signal.signal, number, before or signal.SIG_DFL)
@@ -63,6 +62,9 @@ class Supervisor:
                 stdout=cleanup.enter_context(log.open("wb")),
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # so that Ctrl-C reaches each rank once, through us
+                # SLURM signals every process of a step. A launcher would die of that, or kill
+                # ranks that are still writing their checkpoint.
+                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS),
             )
             cleanup.callback(self._kill_all, process)
             self._serve(server, process, cleanup)
@@ -128,7 +130,7 @@ class Supervisor:
         """Signal the running ranks; return False if the job is to be killed at once."""
         while self._signals:
             number = self._signals.pop(0)
-            if number != signal.SIGUSR1:
+            if signal.Signals(number).name in _ENDINGS:
                 impatient = number == self._stopped_by == signal.SIGINT
                 self._stopped_by = number
                 if impatient or not self._ranks:
@@ -150,8 +152,7 @@ class Supervisor:
     def _verdict(self, launcher_code: int, log: Path) -> int:
         if self._failed:
             name, code = self._failed[0].name, self._failed[0].code or 0
-            how = f"exited with code {code}" if code > 0 else f"was ended by signal {-code}"
-            print(f"xbackend: rank {name} {how}.", file=sys.stderr)
+            print(f"xbackend: rank {name} {describe_exit(code)}.", file=sys.stderr)
             return code if code > 0 else 128 - code
         if self._ranks and all(rank.code == 0 for rank in self._ranks):
             return 0

@@ -14,7 +14,7 @@ from xbackend._base.seeds import derive_seed
 from xbackend._cluster import ray_context
 from xbackend._cluster.launchers import Topology, declared
 from xbackend._cluster.processes import ancestors_commands
-from xbackend._cluster.variables import Variables, checked_port, split_address
+from xbackend._cluster.variables import Variables, checked_port, is_loopback, split_address
 
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}.get(
@@ -100,6 +100,15 @@ def _missing(place: Topology, name: str, meaning: str) -> InvalidValueError:
 def first_host(nodes: str) -> str:
     """Return the first host of a SLURM node list such as `gpu[07-09,12],big1`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def loopback_of(host: str) -> str | None:
+    """Return the loopback address that `host` means here, as a machine's own name often does."""
+    try:
+        resolved = LOOPBACK if host == "::1" else socket.gethostbyname(host)
+    except OSError:
+        return None
+    return resolved if is_loopback(resolved) else None
 
 
 def free_port() -> int:

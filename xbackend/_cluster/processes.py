@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+# The signals with which users and schedulers ask a job to end, or warn it that it soon must.
+_JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+JOB_SIGNALS = tuple(
+    number
+    for number in signal.Signals
+    if number.name in _JOB_SIGNALS and hasattr(signal, number.name)
+)
 
 
 class ProcessMark(NamedTuple):
@@ -49,6 +58,14 @@ def has_ended(mark: ProcessMark | None, observer: ProcessMark | None) -> bool:
     except OSError as error:
         return isinstance(error, (FileNotFoundError, ProcessLookupError))
     return status.state in "ZX" or status.started != mark.started
+
+
+def describe_exit(code: int) -> str:
+    """Word a child's exit code, which is negative if a signal ended it."""
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {number.value: f" ({number.name})" for number in signal.Signals}
+    return f"was ended by signal {-code}{names.get(-code, '')}"
 
 
 def was_typed_into(pid: int) -> bool:

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 
 from xbackend._base.errors import ExecutionError, WaitTimeoutError
 from xbackend._base.seeds import derive_seed
-from xbackend._cluster.addresses import Address
+from xbackend._cluster.addresses import Address, loopback_of
 from xbackend._cluster.variables import is_loopback
 
 _GO, _LATE, _FAILED = "go at ", "late ", "failed "
@@ -50,7 +50,7 @@ def roll_call(address: Address, rank: int, world_size: int, timeout: float) -> A
             f"Cannot join the job at {address.host}:{address.port}: {verdict.removeprefix(_FAILED)}"
         )
     reached = verdict.removeprefix(_GO)
-    if is_loopback(address.host) and not is_loopback(reached):
+    if not is_loopback(reached) and reached != address.host and loopback_of(address.host):
         return address._replace(host=reached)
     return address
 
