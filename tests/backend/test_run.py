@@ -1,6 +1,7 @@
 """Run in one process."""
 
 import ctypes
+import errno
 import faulthandler
 import io
 import json
@@ -15,6 +16,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import ml_dtypes
@@ -119,12 +121,19 @@ def test_bad_calls_write_nothing(xb, tmp_path):
         ({"code": "absent"}, "does not exist"),
         ({"code": True}, "must be a path"),
         ({"tensorboard": True}, "`tensorboard` extra"),
+        ({"sinks": ["mlflow"]}, "`mlflow` extra"),
+        ({"sinks": "wand"}, "Did you mean 'wandb'"),
+        ({"sinks": [print]}, "close.outcome"),
+        ({"stop_signals": ["SIGUSR3"]}, "no signal on this system"),
+        ({"stop_signals": [9]}, "SIGKILL"),
+        ({"stop_signals": None}, "names such as"),
         ({"monitor": True}, "`monitor` extra"),
     ],
 )
 def test_a_refusal_leaves_no_folder(xb, tmp_path, monkeypatch, options, message):
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
     monkeypatch.setitem(sys.modules, "psutil", None)
+    monkeypatch.setitem(sys.modules, "mlflow", None)
     with pytest.raises(xbackend.XBackendError, match=message), Run(xb, tmp_path / "r", **options):
         pass
     assert os.listdir(tmp_path) == []
@@ -143,7 +152,77 @@ def test_tensorboard_gets_the_numbers_of_every_start(xb, tmp_path):
             (size,) = struct.unpack_from("<Q", data)
             event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
             found += [(event.step, value.tag, value.simple_value) for value in event.summary.value]
-    assert sorted(found) == [(1, "val/acc", 0.5), (2, "val/acc", 0.5)]
+    rows = [("outcome/text_summary", 0), ("val/acc", 0.5)]
+    assert sorted(found) == [(step, *row) for step in (1, 2) for row in rows]
+
+
+class Sink:
+    def __init__(self, fails=False):
+        self.heard, self.fails = [], fails
+
+    def log(self, step, values):
+        self.heard.append((step, dict(values)))
+        values.clear()
+        if self.fails:
+            raise ConnectionError("the server is down")
+
+    def close(self, outcome):
+        self.heard.append(outcome)
+        if self.fails:
+            raise ConnectionError("still down")
+
+
+@pytest.mark.parametrize("outcome", ["finished", "stopped", "failed"])
+def test_a_sink_that_fails_only_warns_and_each_learns_the_outcome(xb, tmp_path, outcome):
+    def job():
+        with suppress(KeyError), Run(xb, tmp_path, sinks=sinks) as run:
+            for step in range(3):
+                run.log(step, {"loss": xb.to_tensor(0.5)})
+            if outcome == "stopped":
+                signal.raise_signal(signal.SIGTERM)
+            if not run.should_stop() and outcome == "failed":
+                raise KeyError
+
+    sinks = [Sink(fails=True), Sink(), Sink(fails=True)]
+    with pytest.warns(RuntimeWarning) as caught:
+        job()
+    for sink in sinks:
+        assert sink.heard == [*((step, {"loss": 0.5}) for step in range(3)), outcome]
+    assert (len(rows_of(tmp_path)), starts_of(tmp_path)[0]["outcome"]) == (3, outcome)
+    words = " ".join(str(warning.message) for warning in caught)
+    assert (words.count("the server is down"), words.count("3 times in all")) == (2, 2)
+
+
+def hold(xb, folder, child):
+    with Run(xb, folder):
+        child.send(os.fork() or time.sleep(60) or os._exit(0))
+        time.sleep(60)
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_second_job_is_refused_while_the_first_lives(xb, tmp_path, monkeypatch, has_locks):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    if not has_locks:
+        monkeypatch.setattr("fcntl.flock", no_locks)
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    first = context.Process(target=hold, args=(xb, tmp_path, theirs))
+    first.start()
+    with ExitStack() as cleanup:
+        cleanup.callback(first.kill)
+        assert ours.poll(60)
+        cleanup.callback(os.kill, ours.recv(), signal.SIGKILL)  # its child, which outlives it
+        with pytest.raises(RuntimeError, match=f"in use .*process {first.pid}"), Run(xb, tmp_path):
+            pass
+        assert len(starts_of(tmp_path)) == 1
+        first.kill()
+        os.waitid(os.P_PID, first.pid, os.WEXITED | os.WNOWAIT)
+        with Run(xb, tmp_path):
+            pass
+    assert [start["outcome"] for start in starts_of(tmp_path)] == [None, "finished"]
+    assert sorted(os.listdir(tmp_path)) == ["logs", "metrics.jsonl", "run.json"]
 
 
 @pytest.mark.filterwarnings("ignore:Monitor reports CPU")
@@ -220,6 +299,22 @@ def test_sigterm_becomes_should_stop(xb, tmp_path):
         assert not run.should_stop()
 
 
+@pytest.mark.parametrize("given", ["usr1", [signal.SIGUSR2, "SIGUSR1", signal.SIGUSR1.value]])
+def test_other_stop_signals(xb, tmp_path, given):
+    with Run(xb, tmp_path / "outer"):
+        term = signal.getsignal(signal.SIGTERM)
+        with Run(xb, tmp_path, stop_signals=given) as run:
+            assert signal.getsignal(signal.SIGTERM) is term
+            signal.raise_signal(signal.SIGUSR1)
+            assert run.should_stop()
+            # A launcher's copy of the signal, which comes just as the block ends.
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        signal.raise_signal(signal.SIGUSR1)
+    assert starts_of(tmp_path)[0]["outcome"] == "stopped"
+    assert "stack" not in log_of(tmp_path)
+    assert "every thread's stack" in log_of(tmp_path / "outer")
+
+
 def sleep_after(ready):
     ready.set()
     time.sleep(60)
@@ -228,11 +323,13 @@ def sleep_after(ready):
 def test_a_forked_child_can_still_be_terminated(xb, tmp_path):
     context = multiprocessing.get_context("fork")
     ready = context.Event()
-    with Run(xb, tmp_path) as run:
+    with Run(xb, tmp_path, stop_signals=["TERM", "USR1"]) as run:
         child = context.Process(target=sleep_after, args=(ready,))
         child.start()
         try:
             assert ready.wait(30)
+            os.kill(child.pid, signal.SIGUSR1)
+            child.join(0.3)
             child.terminate()
             child.join(30)
             assert child.exitcode == -signal.SIGTERM

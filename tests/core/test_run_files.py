@@ -1,7 +1,9 @@
 """The run's folder, its code snapshot and metrics.jsonl."""
 
+import itertools
 import json
 import os
+import random
 import resource
 import shutil
 import time
@@ -27,6 +29,7 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v1"
         ({"SLURM_JOB_ID": "38", "SLURM_ARRAY_JOB_ID": "36", "SLURM_ARRAY_TASK_ID": "0"}, "36_0"),
         ({"PBS_JOBID": "12[3].head/x"}, "12_3_.head_x"),
         ({"LSB_JOBID": "7", "LSB_JOBINDEX": "2"}, "7_2"),
+        ({"DET_EXPERIMENT_ID": "4", "DET_TRIAL_ID": "19", "SLURM_JOB_ID": "36"}, "4_19"),
     ],
 )
 def test_job_id(environ, expected):
@@ -45,6 +48,24 @@ def test_a_date_is_always_a_new_folder_and_a_job_never(tmp_path, monkeypatch):
 def test_bad_templates(template):
     with pytest.raises(XBackendError, match="directory"):
         check_template(template)
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://key:hunter2@b/{job}", Path("gs://b/run"), "https://b/{date}"]
+)
+def test_a_url_is_refused(url):
+    with pytest.raises(XBackendError, match="is a URL. Use a local or mounted folder") as caught:
+        check_template(url)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_unexpanded_variable_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match=r"unexpanded \$HOME"):
+        check_template("$HOME/runs/{job}")
+    with pytest.raises(ValueError, match=r"unexpanded \$\{SCRATCH\}.*expandvars"):
+        check_template("${SCRATCH}/runs")
+    assert create_directory(check_template(f"file://{tmp_path}/{{{{x}}}}")) == tmp_path / "{x}"
 
 
 def make(root, *names):
@@ -88,7 +109,11 @@ def start(folder, *rows):
     with closing(MetricsFile(folder)) as file:
         for step, values in rows:
             file.append(step, values)
-    found = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return rows_in(folder / "metrics.jsonl")
+
+
+def rows_in(path):
+    found = [json.loads(line) for line in path.read_text().splitlines()]
     return [(row.pop("step"), {k: v for k, v in row.items() if k != "timestamp"}) for row in found]
 
 
@@ -114,6 +139,62 @@ def test_repeated_steps_replace_the_abandoned_ones(tmp_path):
     new = [(0, {"size": 2, "monitor/cpu": 2}), (3, {"loss": "new"}), (4, {"acc": "new"})]
     assert start(tmp_path, *new) == [*old[:2], (2, {"acc": "old"}), *new]
     assert len((tmp_path / "metrics.dropped.txt").read_text().splitlines()) == 4
+
+
+def test_a_shared_key_takes_no_other_value_with_it(tmp_path):
+    start(tmp_path, *((step, {"loss": step, "epoch": 0}) for step in range(3)))
+    new = (0, {"accuracy": 1, "epoch": 9})
+    assert start(tmp_path, new) == [*((step, {"loss": step}) for step in range(3)), new]
+    assert rows_in(tmp_path / "metrics.dropped.txt") == [(step, {"epoch": 0}) for step in range(3)]
+
+
+def test_a_tightly_written_line_loses_only_the_value(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step":1,"a":[1,2,3,4,5,6,7,8],"b":1}\n')
+    assert start(tmp_path, (1, {"b": 2})) == [(1, {"a": [*range(1, 9)]}), (1, {"b": 2})]
+
+
+def test_a_resume_rewrites_the_file_once_and_at_its_end(tmp_path, monkeypatch):
+    start(tmp_path, *((step, {key: "old"}) for step in range(3) for key in "abcde"))
+    path, replace, renames = tmp_path / "metrics.jsonl", os.replace, []
+    monkeypatch.setattr(os, "replace", lambda *paths: renames.append(replace(*paths)))
+    expected = [(step, {key: age}) for step, age in enumerate(["old", "new"]) for key in "abcde"]
+    with closing(MetricsFile(tmp_path)) as file:
+        for key in "abcde":
+            file.append(1, {key: "new"})
+        assert (rows_in(path), len(renames)) == (expected, 0)
+    assert (rows_in(path), len(renames)) == (expected, 1)
+    assert "  " not in path.read_text()
+
+
+def test_a_failed_first_log_is_made_up_for(tmp_path):
+    start(tmp_path, *((step, {"loss": "old"}) for step in range(4)))
+    with closing(MetricsFile(tmp_path)) as file:
+        (tmp_path / "metrics.dropped.txt").mkdir()
+        with pytest.raises(IsADirectoryError):
+            file.append(2, {"loss": "new"})
+        (tmp_path / "metrics.dropped.txt").rmdir()
+        file.append(2, {"loss": "new"})
+    assert start(tmp_path) == [(0, {"loss": "old"}), (1, {"loss": "old"}), (2, {"loss": "new"})]
+
+
+def test_any_starts_and_kills_leave_one_history_and_lose_no_value(tmp_path):
+    def values_in(name):
+        rows = rows_in(tmp_path / name)
+        return [(step, *item) for step, row in rows for item in row.items()]
+
+    chance, serial, history, logged = random.Random(0), itertools.count(), [], []
+    (tmp_path / "metrics.dropped.txt").touch()
+    for _ in range(40):
+        file, seen, first = MetricsFile(tmp_path), set(), chance.randrange(12)
+        for step in range(first, first + chance.randrange(8)):
+            row = {key: next(serial) for key in chance.sample("abcd", chance.randint(1, 3))}
+            file.append(step, row)
+            history = [old for old in history if old[1] not in row.keys() - seen or old[0] < step]
+            new = [(step, *item) for item in row.items()]
+            history, logged, seen = history + new, logged + new, seen | row.keys()
+            assert values_in("metrics.jsonl") == history
+        (file._file if chance.random() < 0.5 else file).close()
+    assert sorted(history + values_in("metrics.dropped.txt")) == sorted(logged)
 
 
 def test_within_one_start_nothing_is_dropped(tmp_path):

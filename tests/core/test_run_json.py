@@ -59,6 +59,39 @@ def test_anything_else_is_refused_with_its_path(bad):
     assert isinstance(caught.value, XBackendError)
 
 
+class Config(dict):
+    def __json__(self):
+        return {"rate": np.float32(0.5), 10: self["inner"], 9: math.nan}
+
+
+class Mirror:
+    def __json__(self):
+        return self
+
+
+def test_an_object_may_give_its_own_form():
+    inner = Config(inner=None)
+    assert json.loads(to_json([Config(inner=inner)]))[0]["10"] == {
+        "rate": 0.5,
+        "10": None,
+        "9": None,
+    }
+    with pytest.raises(ValueError, match="holds itself"):
+        to_json(Mirror())
+    with pytest.raises(TypeError, match="no JSON form"):
+        to_json(Mirror)
+
+
+def test_indent_and_sort_keys():
+    value = {"b": Point(1), 2: [], None: 0}
+    assert to_json(value, sort_keys=True) == '{"2": [], "b": {"x": 1}, "null": 0}'
+    assert to_json({"b": [1]}, indent=1) == '{\n "b": [\n  1\n ]\n}'
+    assert to_json([1], indent="\t") == "[\n\t1\n]"
+    for options in ({"indent": -1}, {"indent": "x"}, {"indent": True}, {"sort_keys": "no"}):
+        with pytest.raises(XBackendError, match=next(iter(options))):
+            to_json(value, **options)
+
+
 def test_colliding_keys_and_cycles_are_refused():
     with pytest.raises(ValueError, match="both '1'"):
         to_json({1: 0, "1": 0})

@@ -11,10 +11,15 @@ from pathlib import Path
 
 from xbackend._base.arguments import did_you_mean
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
+from xbackend._cluster import ray_context
+from xbackend._formats.urls import local_path
 
 _FIELDS = ("date", "job")
 # Each scheduler's variables, joined by "_". A task of an array is named by its array and index.
+# Determined comes first, since it may run a trial as several jobs of another scheduler.
 _JOB_VARIABLES = (
+    ("DET_EXPERIMENT_ID", "DET_TRIAL_ID"),
+    ("DET_TRIAL_ID",),
     ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),
     ("SLURM_JOB_ID",),
     ("SLURM_JOBID",),
@@ -31,6 +36,10 @@ def check_template(directory: object) -> str:
         raise InvalidTypeError(f"directory must be a path, not {directory!r}.")
     if not template:
         raise InvalidValueError("directory is empty. For the current folder, write '.'.")
+    if found := re.search(r"\$\{(?!job\}|date\})\w+\}", template):
+        raise InvalidValueError(
+            f"directory {template!r} has an unexpanded {found[0]} in it. Use os.path.expandvars."
+        )
     advice = "It may hold {date} and {job}; write a brace itself twice."
     try:
         parts = list(string.Formatter().parse(template))
@@ -44,26 +53,30 @@ def check_template(directory: object) -> str:
                 f"directory {template!r} has the unknown field {{{field}}}. {advice}"
                 + did_you_mean(field, _FIELDS)
             )
+    # It refuses a URL and warns of a $NAME. It would warn of our own braces too.
+    local_path(re.sub("[{}]", "", template), "directory")
     return template
 
 
-def job_id(environ: Mapping[str, str]) -> str:
-    """The scheduler's id of this job, which a requeue keeps; "local" with no scheduler."""
+def job_id(environ: Mapping[str, str] | None = None) -> str:
+    """The id of this trial or job, which a restart or a requeue keeps; "local" if there is none."""
+    # All of Ray's trials may run inside one job of a scheduler.
+    name = ray_context.trial_name() if environ is None else None
     for names in _JOB_VARIABLES:
-        values = [environ.get(name, "").strip() for name in names]
-        if all(values):
-            return re.sub(r"[^\w.-]+", "_", "_".join(values)).strip("_")
-    return "local"
+        values = [(os.environ if environ is None else environ).get(n, "").strip() for n in names]
+        if not name and all(values):
+            name = "_".join(values)
+    return re.sub(r"[^\w.-]+", "_", name or "local").strip("_")
 
 
 def create_directory(template: str) -> Path:
     """Fill in the template and return the folder, absolute. One with {date} is always new."""
     dated = any(field == "date" for _, field, _, _ in string.Formatter().parse(template))
-    date, job = time.strftime("%Y-%m-%d_%H-%M-%S"), job_id(os.environ)
+    date, job = time.strftime("%Y-%m-%d_%H-%M-%S"), job_id()
     attempt = 1
     while True:
         text = template.format(date=date if attempt == 1 else f"{date}_{attempt}", job=job)
-        folder = Path(text).expanduser().absolute()
+        folder = Path(re.sub(r"^file:(//)?(?=/)", "", text)).expanduser().absolute()
         folder.parent.mkdir(parents=True, exist_ok=True)
         try:
             folder.mkdir(exist_ok=not dated)

@@ -1,4 +1,8 @@
-"""metrics.jsonl: one strict JSON object per line, also after a crash and a resume."""
+"""metrics.jsonl: one strict JSON object per line, also after a crash and a resume.
+
+Values that a resumed run repeats are overwritten with spaces, which JSON ignores. That costs as
+much as the lines concerned, however long the file is. Closing takes the spaces out, in one pass.
+"""
 
 from __future__ import annotations
 
@@ -7,44 +11,52 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from xbackend._run.strict_json import dumps
 
 NAME = "metrics.jsonl"
 DROPPED = "metrics.dropped.txt"
 MONITOR_PREFIX = "monitor/"
+_OWN_KEYS = ("step", "timestamp")
+_LAST_STEP = 2**63 - 1
+_LINES_AT_ONCE = 50_000
 
 
 class MetricsFile:
-    """Appends rows, and moves to DROPPED the torn lines and those that a resumed run repeats."""
+    """Appends rows, and moves to DROPPED the torn lines and the values that a resume repeats."""
 
     def __init__(self, directory: Path) -> None:
         self._path = directory / NAME
-        # The highest step at which earlier starts logged each key that this one has not yet.
-        self._earlier: dict[str, int] = {}
-        self._file = open(self._path, "ab", buffering=0)  # noqa: SIM115
-        try:
-            if not self._survey() and (torn := self._drop(lambda row: False)):
+        self._path.touch()
+        # For each key that earlier starts logged and this one has not yet: tables of its lines'
+        # steps, offsets and lengths. The lines that have the same keys share one table.
+        self._earlier: dict[str, list[array[int]]] = {}
+        self._padded = False
+        if not self._survey():
+            torn = self._mend()
+            self._survey()
+            if torn:
                 warnings.warn(
                     f"{torn} torn or foreign line(s) of {self._path} were moved to {DROPPED}.",
                     RuntimeWarning,
                     stacklevel=2,
                 )
-        except BaseException:
-            self.close()
-            raise
+        self._file = open(self._path, "ab", buffering=0)  # noqa: SIM115
 
     def append(self, step: int, values: Mapping[str, Any]) -> None:
         """Write one row of plain JSON values; it is with the operating system on return."""
-        if self._earlier:
-            again = {key for key in values if self._earlier.pop(key, -1) >= step}
-            if again:
-                self._drop(lambda row: row["step"] >= step and not again.isdisjoint(row))
         line = (dumps({"step": step, "timestamp": time.time(), **values}) + "\n").encode()
+        again = self._earlier.keys() & values if self._earlier else None
+        if again:
+            self._drop(again, step)
         written = 0
         try:
             while written < len(line):
@@ -53,51 +65,109 @@ class MetricsFile:
             with suppress(OSError):
                 self._file.truncate(os.fstat(self._file.fileno()).st_size - written)
             raise
+        for key in again or ():  # only now, so that the next call makes up for one that failed
+            del self._earlier[key]
 
     def close(self) -> None:
         self._file.close()
+        if self._padded:
+            # On a full disk the spaces stay, and do no harm.
+            with suppress(OSError):
+                self._replace(self._lines())
 
     def _survey(self) -> bool:
         """Note what earlier starts logged, and return whether every line is whole."""
-        whole = True
+        tables: defaultdict[tuple[str, ...], array[int]] = defaultdict(lambda: array("q"))
+        offset = 0
         with open(self._path, "rb") as file:
             for line in file:
                 row = _parse(line)
-                whole = whole and row is not None and line.endswith(b"\n")
-                if row is not None:
-                    for key in row:
-                        self._earlier[key] = max(row["step"], self._earlier.get(key, 0))
-        for key in list(self._earlier):
-            if key in ("step", "timestamp") or key.startswith(MONITOR_PREFIX):
-                del self._earlier[key]  # These say nothing about which work is being repeated.
-        return whole
+                if row is None or not line.endswith(b"\n"):
+                    return False
+                step = row["step"] if 0 <= row["step"] < _LAST_STEP else _clipped(row["step"])
+                tables[tuple(row)].extend((step, offset, len(line)))
+                offset += len(line)
+                if line[0] == 32 or line[-2] == 32:  # spaces that a killed start has left
+                    self._padded = True
+        for keys, table in tables.items():
+            for key in filter(_is_logged, keys):
+                self._earlier.setdefault(key, []).append(table)
+        return True
 
-    def _drop(self, unwanted: Callable[[dict[str, Any]], bool]) -> int:
-        """Take the torn and the unwanted lines out, in one rename; return how many they were."""
-        count = 0
+    def _drop(self, keys: Set[str], step: int) -> None:
+        """Move the earlier starts' values of `keys`, from `step` on, to DROPPED."""
+        tables = {id(table): table for key in keys for table in self._earlier[key]}
+        views = (np.frombuffer(table, np.int64).reshape(-1, 3) for table in tables.values())
+        spans = np.concatenate([view[view[:, 0] >= _clipped(step), 1:] for view in views])
+        spans = spans[np.argsort(spans[:, 0])]
+        for first in range(0, len(spans), _LINES_AT_ONCE):
+            with open(self._path, "r+b") as file:
+                changes = []
+                for offset, length in spans[first : first + _LINES_AT_ONCE].tolist():
+                    file.seek(offset)
+                    if parts := _split(file.read(length), keys):
+                        changes.append((offset, *parts))
+                _write_through(self._path.with_name(DROPPED), "ab", (c[2] for c in changes))
+                self._padded = True
+                for offset, kept, _ in changes:
+                    if file.tell() != offset:  # seeking would flush each line
+                        file.seek(offset)
+                    file.write(kept)
+
+    def _mend(self) -> int:
+        """Take the torn lines out, and return how many they were."""
+        torn = [line for line in self._lines() if _parse(line) is None]
+        if torn:
+            _write_through(self._path.with_name(DROPPED), "ab", torn)
+        unwanted = set(torn)
+        self._replace(line for line in self._lines() if line not in unwanted)
+        self._padded = False
+        return len(torn)
+
+    def _lines(self) -> Iterator[bytes]:
+        with open(self._path, "rb") as file:
+            for line in file:
+                if text := line.removeprefix(codecs.BOM_UTF8).strip():
+                    yield text + b"\n"
+
+    def _replace(self, lines: Iterable[bytes]) -> None:
         draft = self._path.with_name(f".{NAME}.new")
         try:
-            with (
-                open(self._path, "rb") as old,
-                open(draft, "wb") as kept,
-                open(self._path.with_name(DROPPED), "ab") as dropped,
-            ):
-                for line in filter(bytes.strip, old):
-                    row = _parse(line)
-                    target = dropped if row is None or unwanted(row) else kept
-                    count += target is dropped
-                    target.write(line.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n") + b"\n")
-                for file in (dropped, kept):
-                    file.flush()
-                    os.fsync(file.fileno())
-            self._file.close()  # Windows cannot replace an open file.
-            try:
-                os.replace(draft, self._path)
-            finally:
-                self._file = open(self._path, "ab", buffering=0)  # noqa: SIM115
+            _write_through(draft, "wb", lines)
+            os.replace(draft, self._path)
         finally:
             draft.unlink(missing_ok=True)
-        return count
+
+
+def _split(line: bytes, keys: Set[str]) -> tuple[bytes, bytes] | None:
+    """Return `line` without `keys`, at the same length, and a line of what it has lost."""
+    row = _parse(line)
+    if row is None or keys.isdisjoint(row):  # an earlier call has been here
+        return None
+    rest = {key: value for key, value in row.items() if key not in keys}
+    if any(map(_is_logged, rest)):
+        lost = {key: value for key, value in row.items() if key in keys or key in _OWN_KEYS}
+        for separators in (None, (",", ":")):  # another program may have written it tightly
+            if len(kept := json.dumps(rest, separators=separators).encode()) < len(line):
+                return kept.ljust(len(line) - 1) + b"\n", json.dumps(lost).encode() + b"\n"
+    # Without its line break too, since a reader would trip over a blank line.
+    return b" " * len(line), line.removeprefix(codecs.BOM_UTF8).strip() + b"\n"
+
+
+def _is_logged(key: str) -> bool:
+    """Tell whether the program logged `key`. Our own say nothing about which work is repeated."""
+    return key not in _OWN_KEYS and not key.startswith(MONITOR_PREFIX)
+
+
+def _clipped(step: int) -> int:
+    return max(-1, min(step, _LAST_STEP))
+
+
+def _write_through(path: Path, mode: str, lines: Iterable[bytes]) -> None:
+    with open(path, mode) as file:
+        file.writelines(lines)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import platform
+import secrets
 import sys
 from contextlib import suppress
 from datetime import datetime
@@ -33,12 +34,15 @@ class Record:
 
     Attributes:
         number: Which start this is, from 1.
+        id: A random name of the run, under which a tracker finds it again.
     """
 
     def __init__(self, directory: Path, xb: Backend) -> None:
         self._path = directory / NAME
         self._xb = xb
-        self._starts = _read_starts(self._path)
+        document = _read(self._path)
+        self._starts: list[dict[str, Any]] = document["starts"]
+        self.id = str(document.get("id") or secrets.token_hex(8))
         self.number = len(self._starts) + 1
 
     def begin(self, code: str | None) -> None:
@@ -50,7 +54,7 @@ class Record:
             "command": [sys.executable, *sys.orig_argv[1:]],
             "cwd": os.getcwd(),
             "host": platform.node(),
-            "job": job_id(os.environ),
+            "job": job_id(),
             "backend": xb.name,
             "device": str(xb.device),
             "versions": {
@@ -74,13 +78,12 @@ class Record:
         start.update(ended=_now(), outcome=outcome)
         if start["seed"] is None:  # It may have been set inside the block.
             start["seed"] = runtime_of(self._xb).seed
-        with suppress(
-            OSError
-        ):  # A full disk must not hide the run's own error, or fail a good run.
+        # A full disk must not hide the run's own error, or fail a good run.
+        with suppress(OSError):
             self._write()
 
     def _write(self) -> None:
-        document = {"format": FORMAT, "version": VERSION, "starts": self._starts}
+        document = {"format": FORMAT, "version": VERSION, "id": self.id, "starts": self._starts}
         write_atomically(self._path, [json.dumps(document, indent=2).encode(), b"\n"])
 
 
@@ -93,11 +96,11 @@ def is_run_directory(folder: Path) -> bool:
         return False
 
 
-def _read_starts(path: Path) -> list[dict[str, Any]]:
+def _read(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
     except FileNotFoundError:
-        return []
+        return {"starts": []}
     except ValueError:
         document = None
     match document:
@@ -106,8 +109,8 @@ def _read_starts(path: Path) -> list[dict[str, Any]]:
                 f"{path} has format version {version}, and this xbackend reads up to version "
                 f"{VERSION}. Upgrade xbackend."
             )
-        case {"format": "xbackend-run", "starts": list(starts)}:
-            return starts
+        case {"format": "xbackend-run", "starts": list()}:
+            return dict(document)
     raise InvalidValueError(
         f"{path} is damaged, or is not the record of an xbackend run. Move it away, or choose "
         "another directory."

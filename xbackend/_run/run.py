@@ -14,6 +14,7 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from xbackend._backend import Backend, runtime_of
+from xbackend._base import exit_duties
 from xbackend._base.arguments import whole_number
 from xbackend._base.errors import (
     ExecutionError,
@@ -27,11 +28,13 @@ from xbackend._dist.ranks import Ranks
 from xbackend._run.directory import check_template, create_directory
 from xbackend._run.metrics_file import MONITOR_PREFIX, MetricsFile
 from xbackend._run.record import Record
-from xbackend._run.signals import stacks_on_sigusr1, stop_on_sigterm
+from xbackend._run.signals import StopRequest, check_signals, stacks_on_sigusr1
+from xbackend._run.sinks import GuardedSink, Sink, check_sinks
 from xbackend._run.snapshot import copy_source
 from xbackend._run.streams import LogFile, copied_streams, uncopied
 from xbackend._run.strict_json import plain
-from xbackend._run.tensorboard import TensorBoard, writer_class
+from xbackend._run.tenancy import occupied
+from xbackend._run.trackers import TRACKERS, RunName
 from xbackend.monitor import Monitor
 
 _Value = TypeVar("_Value")
@@ -41,17 +44,29 @@ _MONITOR_SECONDS = 1.0
 class Run:
     """A job's folder, logs, metrics and signals. A context manager; entering it is collective.
 
-    Rank 0 decides the folder, and an existing one is continued. Inside the block each rank's output
-    is copied to `logs/rank-N.log`, SIGTERM makes `should_stop` true instead of ending the process,
-    and SIGUSR1 writes every thread's stack to the log. Leaving is local, and puts all of it back.
+    Rank 0 decides the folder. An existing one is continued, unless another job is still using it.
+    Inside the block each rank's output is copied to `logs/rank-N.log`, a stop signal makes
+    `should_stop` true instead of ending the process, and SIGUSR1 writes every thread's stack to the
+    log. Leaving is local. It waits for a checkpoint that is being written, and puts all of it back.
 
     Args:
         xb: The backend, after `xb.setup`.
-        directory: The folder. `{date}` in it becomes the time, and so a new folder; `{job}` becomes
-            the scheduler's job id, which a requeue keeps, or `local` without a scheduler.
+        directory: The folder: a path, not a URL. `{date}` in it becomes the time, and so a new
+            folder. `{job}` becomes the id of the scheduler's job or of the sweep's trial, which a
+            restart keeps, or `local` if there is none.
         code: A folder or a file of source to keep a copy of.
         monitor: Add the main rank's `Monitor` figures to what is logged, at most once a second.
-        tensorboard: Also write what is logged to `tensorboard/`.
+        tensorboard: Short for the sink `"tensorboard"`.
+        stop_signals: The signals that ask for a clean stop, by name or number. If SIGUSR1 is among
+            them, it writes no stacks.
+        sinks: Where else rank 0 sends what is logged: `"tensorboard"`, `"mlflow"`, `"wandb"`, or an
+            object with `log(step, values)` and `close(outcome)`. One that fails gives a warning.
+
+    Example:
+        >>> with xbackend.Run(xb, "runs/first", stop_signals=["SIGTERM", "SIGUSR1"]) as run:
+        ...     run.log(0, {"loss": 0.5})
+        >>> sorted(path.name for path in run.dir.iterdir())
+        ['logs', 'metrics.jsonl', 'run.json']
     """
 
     def __init__(
@@ -62,6 +77,8 @@ class Run:
         code: str | os.PathLike[str] | None = None,
         monitor: bool = False,
         tensorboard: bool = False,
+        stop_signals: Iterable[str | int] = ("SIGTERM",),
+        sinks: Iterable[str | Sink] = (),
     ) -> None:
         if not isinstance(xb, Backend):
             raise InvalidTypeError(f"Run takes the backend from xbackend.get() first, not {xb!r}.")
@@ -74,7 +91,10 @@ class Run:
         self._template = check_template(directory)
         self._code = code
         self._wants_monitor = monitor
-        self._wants_tensorboard = tensorboard
+        self._stop_signals = check_signals(stop_signals)
+        self._wanted_sinks = check_sinks(sinks)
+        if tensorboard and "tensorboard" not in self._wanted_sinks:
+            self._wanted_sinks.append("tensorboard")
         self._lock = threading.RLock()
         self._dir: Path | None = None
         self._open: ExitStack | None = None
@@ -89,16 +109,18 @@ class Run:
     def __enter__(self) -> Run:
         if self._open is not None:
             raise ExecutionError("This Run is open already; enter it once at a time.")
-        self._signalled = self._stopping = False
+        self._request, self._stopping = StopRequest(), False
         self._outcome = "failed"
-        self._sinks: list[MetricsFile | TensorBoard] = []
+        self._metrics: MetricsFile | None = None
+        self._sinks: list[GuardedSink] = []
         self._monitor: Monitor | None = None
         self._monitor_due = 0.0
         self._ranks = Ranks(runtime_of(self._xb), "Run.should_stop")
         with ExitStack() as stack:
+            signals = stack.enter_context(ExitStack())  # undone last: a sink may be slow to close
             main = self._xb.is_main
             self._dir = self._together(lambda: self._prepare(stack) if main else None)[0]
-            self._together(lambda: self._attach(stack))
+            self._together(lambda: self._attach(stack, signals))
             self._open = stack.pop_all()
         return self
 
@@ -113,20 +135,26 @@ class Run:
         if stack is None:
             return
         with stack:
+            saved = exit_duties.finish()  # while a stop signal still cannot end the process
             if error is None or (isinstance(error, SystemExit) and not error.code):
-                self._outcome = "stopped" if self._stopping else "finished"
+                if saved:
+                    self._outcome = "stopped" if self._stopping else "finished"
             else:  # Python prints it only later, when the streams are no longer copied.
                 self._log.write("".join(traceback.format_exception(kind, error, trace)))
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         """Append a line to `metrics.jsonl`, and tell the other sinks. Local; only rank 0 writes.
 
-        In a continued run, the first time that a key is logged, the earlier starts' lines with that
+        In a continued run, the first time that a key is logged, the earlier starts' values of that
         key at this step or later are moved to `metrics.dropped.txt`.
 
         Args:
             step: A whole number from 0 up.
             values: Anything that `to_json` takes, by name.
+
+        Example:
+            >>> with xbackend.Run(xb, "runs/first") as run:
+            ...     run.log(10, {"loss": torch.tensor(0.5), "test": {"accuracy": 0.9}})
         """
         if type(step) is not int or step < 0:
             step = whole_number("step", step)
@@ -137,7 +165,7 @@ class Run:
         with self._lock:
             if self._open is None:
                 raise _outside("log")
-            if not self._sinks:
+            if self._metrics is None:
                 return
             row = plain(values, "values")
             if (own := row.pop("step", step)) != step:
@@ -149,11 +177,11 @@ class Run:
                 for key, mean in self._monitor.read().items():
                     row.setdefault(MONITOR_PREFIX + key, mean)
             try:
-                for sink in self._sinks:
-                    sink.append(step, row)
+                self._metrics.append(step, row)
             except OSError as error:
                 raise StorageError(f"Cannot log step {step} in {self.dir}: {error}.") from error
-            runtime_of(self._xb).hooks.xb_log(directory=self.dir, step=step, values=row)
+            for sink in self._sinks:
+                sink.log(step, row)
 
     def progress(self, iterable: Iterable[_Value], **options: Any) -> Any:
         """Wrap `iterable` in a tqdm bar that shows only on rank 0, and only on a terminal. Local.
@@ -164,6 +192,11 @@ class Run:
 
         Returns:
             A `tqdm` on every rank, so that `set_postfix` and the like need no guard.
+
+        Example:
+            >>> with xbackend.Run(xb, "runs/first") as run:
+            ...     list(run.progress(range(3), desc="epoch"))
+            [0, 1, 2]
         """
         from tqdm import tqdm
 
@@ -174,51 +207,63 @@ class Run:
         return tqdm(iterable, **options)
 
     def should_stop(self) -> bool:
-        """Tell whether any rank has had SIGTERM. Collective.
+        """Tell whether any rank has had one of the stop signals. Collective.
 
         Every rank gets the same answer from the same call, and once true it stays true.
+
+        Example:
+            >>> with xbackend.Run(xb, "runs/first") as run:
+            ...     run.should_stop()
+            False
         """
         if self._open is None:
             raise _outside("should_stop")
-        if not self._stopping:
-            self._stopping = any(self._ranks.gather(lambda: self._signalled))
+        if not self._stopping and self._ranks.any(self._request.made):
+            self._stopping = True
+            self._request.make()
         return self._stopping
 
     def _prepare(self, stack: ExitStack) -> Path:
         """Rank 0's part. What can be refused is refused before the folder is made."""
         monitor = Monitor(_MONITOR_SECONDS) if self._wants_monitor else None
-        if self._wants_tensorboard:
-            writer_class()
+        for sink in self._wanted_sinks:
+            if isinstance(sink, str):
+                TRACKERS[sink].library()
         source = None if self._code is None else Path(self._code).expanduser().resolve()
         if source is not None and not source.exists():
             raise NotFoundError(f"code={self._code!r} does not exist: there is no {source}.")
         directory = create_directory(self._template)
         if source == directory:
             raise InvalidValueError(f"code= is the run's own folder, {source}. Keep them apart.")
+        stack.enter_context(occupied(directory))
         record, snapshot = Record(directory, self._xb), None
         if source is not None:
             snapshot = f"code/start-{record.number}"
             copy_source(source, directory / snapshot, directory)
         record.begin(snapshot)
         stack.callback(lambda: record.end(self._outcome))
-        self._sinks.append(stack.enter_context(closing(MetricsFile(directory))))
-        if self._wants_tensorboard:
-            self._sinks.append(stack.enter_context(closing(TensorBoard(directory))))
-        stack.callback(runtime_of(self._xb).hooks.xb_log_end, directory=directory)
+        self._metrics = stack.enter_context(closing(MetricsFile(directory)))
+        name, runtime = RunName(directory, record.id), runtime_of(self._xb)
+        for sink in self._wanted_sinks:
+            self._add_sink(GuardedSink.of(sink, name), stack)
+        if runtime.implements("xb_log") or runtime.implements("xb_log_end"):
+            self._add_sink(GuardedSink.of_plugins(runtime.hooks, name), stack)
         self._monitor = None if monitor is None else stack.enter_context(monitor)
         return directory
 
-    def _attach(self, stack: ExitStack) -> None:
+    def _add_sink(self, sink: GuardedSink, stack: ExitStack) -> None:
+        self._sinks.append(sink)
+        stack.callback(lambda: sink.close(self._outcome))
+
+    def _attach(self, stack: ExitStack, signals: ExitStack) -> None:
         """Every rank's part."""
         rank = self._xb.rank
         log = self._log = stack.enter_context(closing(LogFile(self.dir / f"logs/rank-{rank}.log")))
         log.write(f"--- {time.strftime('%Y-%m-%d %H:%M:%S')} rank {rank}, pid {os.getpid()} ---\n")
         stack.enter_context(copied_streams(log))
-        stack.enter_context(stop_on_sigterm(self._request_stop, log))
-        stack.enter_context(stacks_on_sigusr1(log))
-
-    def _request_stop(self) -> None:
-        self._signalled = True
+        signals.enter_context(self._request.on(self._stop_signals, log))
+        if not any(number.name == "SIGUSR1" for number in self._stop_signals):
+            stack.enter_context(stacks_on_sigusr1(log))
 
     def _together(self, work: Callable[[], _Value]) -> list[_Value]:
         """Return every rank's `work()`. If it fails on one rank, raise on all."""

@@ -1,4 +1,4 @@
-"""SIGTERM as a request to stop, and SIGUSR1 as a request for every thread's stack."""
+"""Signals as a request to stop, and SIGUSR1 as a request for every thread's stack."""
 
 from __future__ import annotations
 
@@ -7,45 +7,117 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import cast
 
+from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._run.streams import LogFile
 
 _STDERR = 2
 _WATCH_SECONDS = 0.1
+_ECHO_SECONDS = 0.5
+# A process cannot catch the first two, and cannot go on after the others.
+_UNFIT = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 # Where each open run wants the stacks. faulthandler has room for one, and cannot be asked.
 _dump_targets: list[int] = []
 
 
+def check_signals(given: object) -> list[signal.Signals]:
+    """Return the signals that the argument `stop_signals` names."""
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    return list(dict.fromkeys(map(_signal_of, given if several else [given])))  # type: ignore[arg-type]
+
+
+def _signal_of(entry: object) -> signal.Signals:
+    if isinstance(entry, bool) or not isinstance(entry, str | int):
+        raise InvalidTypeError(f"stop_signals takes names such as 'SIGUSR1', not {entry!r}.")
+    known = signal.Signals.__members__
+    if isinstance(entry, str):
+        found = known.get("SIG" + entry.strip().upper().removeprefix("SIG"))
+    else:
+        found = next((number for number in known.values() if number == entry), None)
+    if found is None:
+        raise InvalidValueError(
+            f"stop_signals holds {entry!r}, which is no signal on this system. Write a name such "
+            "as 'SIGTERM' or 'SIGUSR1'."
+        )
+    if found.name in _UNFIT:
+        raise InvalidValueError(
+            f"stop_signals holds {found.name}, after which no process can stop cleanly. Have the "
+            "scheduler send SIGTERM or SIGUSR1 ahead of it."
+        )
+    return found
+
+
+class StopRequest:
+    """Whether this process has been asked to stop."""
+
+    def __init__(self) -> None:
+        self.made = False
+        self._since = 0.0
+
+    def make(self) -> None:
+        """Note the request, whether it came to this rank or to another."""
+        if not self.made:
+            self.made, self._since = True, time.monotonic()
+
+    @contextmanager
+    def on(self, numbers: list[signal.Signals], log: LogFile) -> Iterator[None]:
+        """Make the request on any of these signals, instead of ending the process."""
+        owner = os.getpid()
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            if os.getpid() == owner:
+                self.make()
+                name = signal.Signals(number).name
+                _tell(log, f"xbackend: got {name}; run.should_stop() is now true.\n")
+            elif number == signal.SIGTERM:
+                # A forked child inherits this handler, and Pool.terminate waits for it to die.
+                # It outlives the other signals, which a scheduler sends to every process.
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+
+        if threading.current_thread() is not threading.main_thread():
+            if set(numbers) - {signal.SIGTERM}:
+                warnings.warn(
+                    "stop_signals has no effect here: Python sets handlers only in the main "
+                    "thread. Enter the Run there.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            numbers = []
+        with ExitStack() as stack:
+            for number in numbers:
+                if number.name == "SIGUSR1":
+                    stack.enter_context(_earlier_dump_suspended(number))
+                earlier = signal.signal(number, handle)
+                stack.callback(
+                    signal.signal, number, signal.SIG_DFL if earlier is None else earlier
+                )
+                if hasattr(signal, "siginterrupt"):
+                    # Paddle's store takes an interrupted system call for a lost connection.
+                    signal.siginterrupt(number, False)
+            yield
+            if numbers and self.made:
+                # A scheduler's signal comes again by way of each launcher, and must not then kill.
+                time.sleep(max(self._since + _ECHO_SECONDS - time.monotonic(), 0))
+
+
 @contextmanager
-def stop_on_sigterm(request_stop: Callable[[], None], log: LogFile) -> Iterator[None]:
-    """Call `request_stop` on SIGTERM instead of ending the process."""
-    owner = os.getpid()
-
-    def handle(number: int, frame: FrameType | None) -> None:
-        if os.getpid() != owner:
-            # A forked child inherits this handler, and Pool.terminate waits for it to die.
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-            return
-        request_stop()
-        _tell(log, "xbackend: got SIGTERM; run.should_stop() is now true.\n")
-
-    if threading.current_thread() is not threading.main_thread():
-        yield  # Python sets handlers only in the main thread.
-        return
-    earlier = signal.signal(signal.SIGTERM, handle)
+def _earlier_dump_suspended(number: int) -> Iterator[None]:
+    was_registered = cast(Callable[[int], bool], faulthandler.unregister)(number)
     try:
-        if sys.platform != "win32":
-            # Paddle's store takes an interrupted system call for a lost connection.
-            signal.siginterrupt(signal.SIGTERM, False)
         yield
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if earlier is None else earlier)
+        if _dump_targets:
+            _dump_to(number, _dump_targets[-1])
+        elif was_registered:
+            _dump_to(number, _STDERR, all_threads=True)
 
 
 @contextmanager
@@ -71,7 +143,7 @@ def stacks_on_sigusr1(log: LogFile) -> Iterator[None]:
         watcher.start()
         stack.callback(watcher.join)
         stack.callback(stop.set)
-        was_registered = cast(Callable[[int], bool], faulthandler.unregister)(number)
+        stack.enter_context(_earlier_dump_suspended(number))
         _dump_to(number, target)
         _dump_targets.append(target)
         try:
@@ -79,10 +151,6 @@ def stacks_on_sigusr1(log: LogFile) -> Iterator[None]:
         finally:
             _dump_targets.remove(target)
             faulthandler.unregister(number)
-            if _dump_targets:
-                _dump_to(number, _dump_targets[-1])
-            elif was_registered:
-                _dump_to(number, _STDERR, all_threads=True)
 
 
 def _dump_to(number: int, descriptor: int, *, all_threads: bool = False) -> None:

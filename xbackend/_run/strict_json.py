@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from xbackend._backend import backend_named
+from xbackend._base.arguments import whole_number
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._base.nests import MAX_DEPTH
 from xbackend._plugins.registry import tensor_owner
@@ -24,17 +25,31 @@ from xbackend._plugins.registry import tensor_owner
 dumps = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
-def to_json(value: object) -> str:
-    """Return `value` as one line of strict JSON, as `Run.log` writes it. Local.
+def to_json(value: object, *, indent: int | str | None = None, sort_keys: bool = False) -> str:
+    """Return `value` as strict JSON, as `Run.log` writes it. Local.
 
     Tensors and numpy values become numbers and lists; dates and times ISO 8601 text; durations
     seconds; enums their values; paths and UUIDs text; dataclasses objects; sets sorted lists. NaN
     and infinities become null. Keys that are not text are converted alike, and then written out.
+    An object with a `__json__()` method becomes what that returns, converted in turn.
+
+    Args:
+        value: What to write.
+        indent: The spaces for each level, or the text itself. None gives one line.
+        sort_keys: Whether to sort each object's keys, as text.
 
     Raises:
         TypeError: Something has no JSON form. The message gives its path.
+
+    Example:
+        >>> xbackend.to_json({"b": np.array([1.5, np.nan]), "a": {2, 1}}, sort_keys=True)
+        '{"a": [1, 2], "b": [1.5, null]}'
     """
-    return dumps(plain(value, "value"))
+    if indent is not None and not (isinstance(indent, str) and not indent.strip(" \t")):
+        indent = whole_number("indent", indent)
+    if not isinstance(sort_keys, bool):
+        raise InvalidTypeError(f"sort_keys must be True or False, not {sort_keys!r}.")
+    return json.dumps(plain(value, "value"), indent=indent, sort_keys=sort_keys, allow_nan=False)
 
 
 def plain(value: Any, path: str, depth: int = 0) -> Any:
@@ -46,6 +61,8 @@ def plain(value: Any, path: str, depth: int = 0) -> Any:
         return value
     if depth > MAX_DEPTH:
         raise InvalidValueError(f"{path[:60]}... holds itself, or is nested too deeply for JSON.")
+    if kind is not dict and callable(getattr(kind, "__json__", None)):
+        return plain(value.__json__(), path, depth + 1)
     if kind is dict or isinstance(value, Mapping):
         return _plain_mapping(value, path, depth + 1)
     if kind is list:
@@ -105,7 +122,7 @@ def _simpler(value: Any, path: str) -> Any:
         return list(value)
     raise InvalidTypeError(
         f"{path} is a {type(value).__qualname__}, which has no JSON form. Convert it to a number, "
-        "a string, a list or a dict."
+        "a string, a list or a dict, or give its class a __json__ method."
     )
 
 
