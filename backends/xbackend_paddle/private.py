@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import sys
 import weakref
-from pathlib import Path
 from typing import Any
 
 import paddle
@@ -172,18 +171,3 @@ def attach_optimizer(wrapper: Any, optimizer: Any) -> None:
 def is_group_sharded(optimizer: Any) -> bool:
     """Tell whether group sharding holds this optimizer's gradients."""
     return "_optim" in vars(optimizer)
-
-
-def stop_workers(iterator: Any) -> None:
-    """End a DataLoader's workers: politely, and then by force."""
-    core._erase_process_pids(id(iterator))  # or Paddle would report a worker that we kill
-    iterator._try_shutdown_all(2)
-    # A traceback may keep the iterator until a forked process collects it, where the reader's
-    # destructor would wait for good for threads that were not forked.
-    iterator._reader = None
-    for worker in iterator._workers:
-        worker.kill()
-        worker.join()
-        # Batches that were on their way when a pass ended early would stay in memory for good.
-        for leftover in Path("/dev/shm").glob(f"paddle_{worker.pid}_*"):
-            leftover.unlink(missing_ok=True)

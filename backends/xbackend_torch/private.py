@@ -68,19 +68,3 @@ class FixedBucketsDDP(torch.nn.parallel.DistributedDataParallel):
 def is_fsdp1_parameter(parameter: Any) -> bool:
     """Tell whether FSDP1 has flattened and sharded this parameter."""
     return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
-
-
-def shared_bytes(size: int) -> Any:
-    """Return a uint8 tensor born in shared memory, which a worker hands over without a copy."""
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
-
-
-def stop_workers(iterator: Any) -> None:
-    """End a DataLoader's workers: politely, and then by force."""
-    if iterator._worker_pids_set:  # or torch would report a worker that we kill as a failure
-        torch._C._remove_worker_pids(id(iterator))
-        iterator._worker_pids_set = False
-    iterator._shutdown_workers()
-    for worker in iterator._workers:
-        worker.kill()
-        worker.join()
