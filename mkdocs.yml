@@ -9,6 +9,7 @@ nav:
   - Distributed jobs: distributed.md
   - Data: data.md
   - Training and metrics: training.md
+  - Translating a model: translation.md
   - Weights: weights.md
   - Porting a model: porting.md
   - Checkpoints: checkpoints.md
@@ -18,24 +19,10 @@ nav:
   - Support: support.md
   - Benchmarks: benchmarks.md
   - API: api.md
+  - Command line: cli.md
   - The checkpoint format: checkpoint-format.md
   - Writing a backend: backends.md
   - Hooks: hooks.md
   - Architecture: architecture.md
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            heading_level: 3
-            members_order: source
-            merge_init_into_class: true
-            show_bases: false
-            show_root_heading: true
-            show_source: false
-            filters: ["!^_"]
-            docstring_options:
-              warn_missing_types: false
-              warn_unknown_params: false

@@ -24,16 +24,20 @@ if _typing.TYPE_CHECKING:
     from xbackend._cluster.launchers import Topology, topology
     from xbackend._data import Loader, as_dataset, repeat, shard
     from xbackend._dist.collectives import Group
+    from xbackend._launch import launch
     from xbackend._metrics import Metrics
     from xbackend._retry import retry
     from xbackend._run import Run, to_json
     from xbackend._runtime.identity import WorkerInfo
     from xbackend._trace import Comparison, Renaming, Trace, compare, match_layers, trace
+    from xbackend._train.average import Average
+    from xbackend._train.scaler import Scaler
     from xbackend._translate import Translation, load_translated, translate
     from xbackend._weights import LoadReport, load_weights, read_weights, save_weights
     from xbackend.hookspecs import Descriptor, hookimpl
 
 __all__ = [
+    "Average",
     "Backend",
     "Checkpoints",
     "Comparison",
@@ -46,6 +50,7 @@ __all__ = [
     "Renaming",
     "Restored",
     "Run",
+    "Scaler",
     "Topology",
     "Trace",
     "Translation",
@@ -60,6 +65,7 @@ __all__ = [
     "get",
     "hookimpl",
     "hookspecs",
+    "launch",
     "load_translated",
     "load_weights",
     "match_layers",
@@ -96,6 +102,9 @@ _HOMES = {
         "_run": "Run to_json",
         "_trace": "Renaming match_layers Comparison Trace compare trace",
         "_translate": "Translation load_translated translate",
+        "_launch": "launch",
+        "_train.scaler": "Scaler",
+        "_train.average": "Average",
         "_weights": "LoadReport load_weights read_weights save_weights",
         "hookspecs": "Descriptor hookimpl",
     }.items()

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 import weakref
 from typing import Any
 
 import paddle
-
-from xbackend import UnsupportedError
 
 core = paddle.base.core
 
@@ -122,50 +119,9 @@ def optimized_parameters(optimizer: Any) -> list[Any]:
     return [p for entry in entries for p in (entry["params"] if type(entry) is dict else [entry])]
 
 
-def write_group_settings(optimizer: Any) -> None:
-    """Copy each group's rate and L2 decay to its parameters, as the constructor does."""
-    on_parameter = not isinstance(optimizer, paddle.optimizer.AdamW)
-    for group in optimizer._param_groups:
-        decay = group["weight_decay"] if on_parameter else None
-        for parameter in group["params"]:
-            parameter.optimize_attr["learning_rate"] = group["learning_rate"]
-            parameter.regularizer = paddle.regularizer.L2Decay(decay) if decay else None
-
-
 def has_scheduler(optimizer: Any) -> bool:
     """Tell whether a native scheduler sets this optimizer's rate."""
     return isinstance(inner_optimizer(optimizer)._learning_rate, paddle.optimizer.lr.LRScheduler)
-
-
-def shard_fully(model: Any, device_type: str) -> Any:
-    """Wrap a model in stage 3 of group sharding, before its optimizer exists."""
-    stage3 = getattr(importlib.import_module(_STAGE3[0]), _STAGE3[1])
-    stand_in = paddle.optimizer.SGD(0.0, parameters=model.parameters())
-    stand_in.xbackend_stand_in = True
-    return stage3(model, stand_in, device=device_type, sync_buffers=True)
-
-
-def attach_optimizer(wrapper: Any, optimizer: Any) -> None:
-    """Do what stage 3's constructor does to an optimizer, if this one trains its parameters."""
-    if wrapper._optim is optimizer:
-        return
-    if {*map(id, wrapper.parameters())}.isdisjoint(map(id, optimized_parameters(optimizer))):
-        return
-    if not hasattr(wrapper._optim, "xbackend_stand_in"):
-        raise UnsupportedError("Paddle's group sharding takes one optimizer per model.")
-    for name in ("offload", "_group", "update_scaler", "update_slice", "_master_weights"):
-        setattr(optimizer, name, getattr(wrapper._optim, name))
-    wrapper._optim = optimizer._optim = optimizer
-    wrapper._ori_parameter_list = optimizer._parameter_list
-    wrapper._ori_param_groups = optimizer._param_groups
-    if isinstance(optimizer._grad_clip, paddle.nn.ClipGradByGlobalNorm):
-        clip = importlib.import_module(_STAGE3[0]).GroupShardedClipGrad
-        optimizer._grad_clip = clip(optimizer._grad_clip, paddle.get_device(), wrapper._group)
-        for group in optimizer._param_groups:
-            if type(group) is dict and "grad_clip" in group:
-                group["grad_clip"] = optimizer._grad_clip
-    wrapper._redefine_opt_step()
-    wrapper._redefine_opt_clear()
 
 
 def is_group_sharded(optimizer: Any) -> bool:

@@ -49,20 +49,7 @@ def custom_device_type() -> str:
 
 
 class FixedBucketsDDP(torch.nn.parallel.DistributedDataParallel):
-    """DDP whose gradient buckets are the same in every step.
-
-    DDP lays its buckets out anew after its first step. From three ranks up, a gradient's place in
-    its bucket decides the order in which it is summed, so a resumed run would round differently.
-    """
-
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
-        self.reducer._push_all_rebuilt_params()
-        self._has_rebuilt_buckets = self.reducer._rebuild_buckets()
-
-    def _build_parameters_for_reducer(self) -> tuple[list[Any], list[bool]]:
-        parameters, sparse = super()._build_parameters_for_reducer()
-        return parameters[::-1], sparse[::-1]  # as gradients arrive, so that sending overlaps
+    """The class that release 0.1.0 wrapped models in, which its pickles name."""
 
 
 def is_fsdp1_parameter(parameter: Any) -> bool:
