@@ -7,9 +7,11 @@ validation:
 nav:
   - Guide: index.md
   - Distributed jobs: distributed.md
+  - Clusters: clusters.md
   - Data: data.md
   - Training and metrics: training.md
   - Translating a model: translation.md
+  - What translates: translation-coverage.md
   - Weights: weights.md
   - Porting a model: porting.md
   - Checkpoints: checkpoints.md

@@ -7,7 +7,7 @@ import pytest
 
 from programs import ROOT, run, write
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
@@ -41,3 +41,10 @@ def test_the_backend_in_the_docs_passes_the_contract(tmp_path):
 def test_the_support_table_is_current():
     generator = runpy.run_path(ROOT / "docs" / "support_table.py")
     assert generator["page"]() == generator["PAGE"].read_text()
+
+
+def test_both_readmes_give_the_same_commands():
+    english, chinese = (
+        re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S) for page in PAGES[:2]
+    )
+    assert english == chinese != []
