@@ -167,10 +167,14 @@ class Metrics:
         with _lock:
             totals = {key: list(pair) for key, pair in self._host.items()}
             columns = [dict(tensors) for tensors in self._device]
-        for column, tensors in enumerate(columns):
-            arrays = runtime_of(self._xb).hooks.xb_to_numpy(tensors=[*tensors.values()])
-            for key, array in zip(tensors, arrays, strict=True):
-                totals.setdefault(key, [0.0, 0.0])[column] += array.item()
+        places = [(key, column) for column in (0, 1) for key in columns[column]]
+        if tensors := [*columns[0].values(), *columns[1].values()]:
+            hooks = runtime_of(self._xb).hooks
+            values = hooks.xb_read_scalars(tensors=tensors) or [
+                array.item() for array in hooks.xb_to_numpy(tensors=tensors)
+            ]
+            for (key, column), value in zip(places, values, strict=True):
+                totals.setdefault(key, [0.0, 0.0])[column] += value
         return totals
 
 

@@ -95,7 +95,7 @@ def xb_cpu_link(group: Any) -> CpuLink | None:
 
 @hookimpl
 def xb_new_group(ranks: list[int], timeout: float) -> Any:
-    return dist.new_group(ranks)
+    return dist_private.new_group(ranks, timeout)
 
 
 @hookimpl
@@ -111,6 +111,11 @@ def xb_group_all_reduce(group: Any, tensor: Any, op: str) -> Any:
     buffer = tensor.detach().contiguous().clone()
     dist.all_reduce(buffer, getattr(dist.ReduceOp, op.upper()), group)
     return buffer
+
+
+@hookimpl
+def xb_read_scalars(tensors: list[Any]) -> list[float]:
+    return list(paddle.stack(tensors).numpy().tolist())
 
 
 @hookimpl

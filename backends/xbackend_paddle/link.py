@@ -1,72 +1,67 @@
-"""Control traffic on gloo, which stays on the CPU whatever the job's device is."""
+"""Control traffic that stays on the CPU whatever the job's device is."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from xbackend_paddle import dist_private
+from xbackend.hookspecs.dist import Transfer
+from xbackend_paddle import board, dist_private
 
-_REUSED_UP_TO = 1 << 13  # bytes
 
+class _Blocking:
+    patient = False  # Paddle's gloo gives up after 30 s, and nothing changes that
 
-class _Transfer(NamedTuple):
-    result: Callable[[], NDArray[Any]]
+    def __init__(self, collective: Callable[[], object], output: NDArray[Any]) -> None:
+        self._collective = collective
+        self._output = output
 
     def done(self, seconds: float) -> bool:
         return True
+
+    def result(self) -> NDArray[Any]:
+        self._collective()
+        return self._output
 
 
 class CpuLink:
     """A `Link` among a group's ranks: the group itself if it runs on gloo, or else a twin."""
 
-    patient = False  # Paddle's gloo gives up after 30 s, and nothing changes that
+    connected = False
 
     def __init__(self, group: Any) -> None:
-        self._native = group
+        self._group = group
         self._gloo = group.process_group
-        self._size = group.nranks
-        self._buffers: dict[tuple[Any, ...], tuple[NDArray[Any], Any]] = {}
-        self.connected = group.backend == "GLOO"
+        self._board: board.Board | None = None
 
     def connect(self, name: str, timeout: float) -> None:
-        self._gloo = dist_private.gloo_twin(self._native, name)
+        group = self._group
+        if group.backend != "GLOO":
+            self._gloo = dist_private.gloo_twin(group, name, timeout)
+        if group.nranks <= board.MOST_RANKS:
+            owner = group.ranks.index(0) if 0 in group.ranks else None
+            self._board = board.Board(name, group.rank, group.nranks, owner)
 
-    def sum(self, array: NDArray[Any]) -> _Transfer:
-        total, tensor = self._buffer("sum", len(array), np.float64)
-        total[:] = array
-        return self._transfer(total, lambda: self._gloo.all_reduce(tensor, dist_private.SUM, True))
+    def sum(self, array: NDArray[Any]) -> Transfer:
+        total = array.copy()
+        tensor = paddle.from_dlpack(total)
+        return _Blocking(lambda: self._gloo.all_reduce(tensor, dist_private.SUM, True), total)
 
-    def gather(self, array: NDArray[Any]) -> _Transfer:
-        own, tensor = self._buffer("row", len(array), np.uint8)
-        rows, output = self._buffer("rows", len(array) * self._size, np.uint8)
-        own[:] = array
-        return self._transfer(rows, lambda: self._gloo.all_gather_into_tensor(output, tensor, True))
+    def gather(self, array: NDArray[Any]) -> Transfer:
+        if self._board is not None and len(array) <= board.MOST_BYTES:
+            return board.Gather(self._board, array)
+        rows = np.empty(len(array) * self._group.nranks, np.uint8)
+        output, tensor = paddle.from_dlpack(rows), paddle.from_dlpack(array)
+        return _Blocking(lambda: self._gloo.all_gather_into_tensor(output, tensor, True), rows)
 
-    def broadcast(self, array: NDArray[Any], src: int) -> _Transfer:
+    def broadcast(self, array: NDArray[Any], src: int) -> Transfer:
         tensor = paddle.from_dlpack(array)
-        return _Transfer(lambda: (self._gloo.broadcast(tensor, src, True), array)[1])
+        return _Blocking(lambda: self._gloo.broadcast(tensor, src, True), array)
 
     def close(self) -> None:
-        self._buffers.clear()
-
-    def _buffer(self, role: str, size: int, dtype: Any) -> tuple[NDArray[Any], Any]:
-        """Return an array and a tensor over it. Making one takes as long as sending it."""
-        if (role, size) in self._buffers:
-            return self._buffers[role, size]
-        array = np.empty(size, dtype)
-        pair = array, paddle.from_dlpack(array)
-        if array.nbytes <= _REUSED_UP_TO and len(self._buffers) < 16:
-            self._buffers[role, size] = pair
-        return pair
-
-    def _transfer(self, buffer: NDArray[Any], collective: Callable[[], object]) -> _Transfer:
-        def result() -> NDArray[Any]:
-            collective()
-            return buffer.copy() if buffer.nbytes <= _REUSED_UP_TO else buffer
-
-        return _Transfer(result)
+        if self._board is not None:
+            self._board.close()

@@ -139,6 +139,13 @@ def xb_group_all_reduce(group: Any, tensor: Any, op: str) -> Any:
 
 
 @hookimpl
+def xb_read_scalars(tensors: list[Any]) -> list[float]:
+    if len({tensor.device for tensor in tensors}) > 1:
+        return [tensor.item() for tensor in tensors]
+    return list(torch.stack(tensors).cpu().tolist())
+
+
+@hookimpl
 def xb_records_graph(tensors: list[Any]) -> list[bool]:
     return [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
 

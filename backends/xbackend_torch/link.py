@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import time
 from collections import deque
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -21,22 +21,33 @@ _FOR_EVER = timedelta(days=365)  # xbackend keeps the time itself
 _DIRECT_UP_TO = 1 << 16  # bytes in all
 
 
+@functools.lru_cache(8)
+def _limit(seconds: float) -> timedelta:
+    return timedelta(seconds=max(seconds, 0.001))  # 0 would mean no limit
+
+
 class _Transfer:
+    patient = True
+
     def __init__(self, work: Any, array: NDArray[Any]) -> None:
         self._work = work
         self._array = array
+        self._succeeded = False
 
     def done(self, seconds: float) -> bool:
-        with suppress(RuntimeError):  # raised for a failure too, which `result` then raises again
-            self._work.wait(timedelta(seconds=max(seconds, 0.001)))  # 0 would mean no limit
-            return True
-        return self.has_ended()
+        try:
+            self._work.wait(_limit(seconds))
+        except RuntimeError:  # raised for a failure too, which `result` then raises again
+            return self.has_ended()
+        self._succeeded = True
+        return True
 
     def has_ended(self) -> bool:
         return bool(self._work.is_completed())
 
     def result(self) -> NDArray[Any]:
-        self._work.wait()
+        if not self._succeeded:
+            self._work.wait()
         return self._array
 
 
@@ -46,14 +57,14 @@ class CpuLink:
     A group that serves the CPU by other means than gloo, such as MPI, is used itself.
     """
 
-    patient = True
-
     def __init__(self, group: Any) -> None:
         served = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
         self.connected = "cpu:" in served and "cpu:gloo" not in served
         self._is_gloo = not self.connected
-        self._group = group if self.connected else None
+        self._group: Any = group if self.connected else None
         self._rank, self._size = group.rank(), group.size()
+        self._options = dist.AllToAllOptions()
+        self._buffers: tuple[Any, ...] | None = None  # making tensors takes longer than filling
         # If gloo's thread is the last to hold a collective's tensors, it needs the GIL to free
         # them, and deadlocks with a destructor that holds the GIL. So we hold them longer.
         self._latest: deque[_Transfer] = deque(maxlen=2)
@@ -69,14 +80,10 @@ class CpuLink:
         return self._track(self._group.allreduce([torch.from_numpy(total)]), total)
 
     def gather(self, array: NDArray[Any]) -> _Transfer:
+        if self._is_gloo and len(array) * self._size <= _DIRECT_UP_TO:
+            return self._gather_directly(array)
         rows = np.empty((self._size, len(array)), np.uint8)
-        output = torch.from_numpy(rows)
-        if self._is_gloo and rows.size <= _DIRECT_UP_TO:
-            # One message to each peer at once, where gloo's gather sends halves round a ring.
-            copies = torch.from_numpy(array[None].repeat(self._size, 0))
-            work = self._group.alltoall_base(output, copies, [], [], dist.AllToAllOptions())
-        else:
-            work = self._group.allgather([list(output)], [torch.from_numpy(array)])
+        work = self._group.allgather([list(torch.from_numpy(rows))], [torch.from_numpy(array)])
         return self._track(work, rows.reshape(-1))
 
     def broadcast(self, array: NDArray[Any], src: int) -> _Transfer:
@@ -90,6 +97,16 @@ class CpuLink:
             self._group = None
         else:  # gloo's destructor would wait for the absent rank, so it must never run
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def _gather_directly(self, array: NDArray[Any]) -> _Transfer:
+        """Send one message to each peer at once, where gloo's gather sends halves round a ring."""
+        if self._buffers is None or self._buffers[0].shape[2] != len(array):
+            pair = np.empty((2, self._size, len(array)), np.uint8)
+            self._buffers = pair, *torch.from_numpy(pair)
+        pair, output, copies = self._buffers
+        pair[1] = array
+        work = self._group.alltoall_base(output, copies, [], [], self._options)
+        return self._track(work, pair[0].reshape(-1))
 
     def _track(self, work: Any, array: NDArray[Any]) -> _Transfer:
         self._latest.append(_Transfer(work, array))

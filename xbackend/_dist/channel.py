@@ -12,7 +12,7 @@ import hashlib
 import pickle
 import struct
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -158,14 +158,18 @@ class Channel:
         with suppress(ExecutionError, TimeoutError):  # if the peers are gone, `error` says more
             self._take(_Turn(call, Offer(None), self.rank, {}, failure), patient)
 
+    def guard(self, call: str) -> AbstractContextManager[None]:
+        """Break the job if a native collective fails in the block, and say why it failed."""
+        return self._transport.vigil.guard(call)
+
     def reduce_tensor(self, call: str, tensor: Any, op: str) -> Any:
         """Reduce a tensor on the group's device, straight after an exchange."""
-        with self._transport.vigil.guard(call):
+        with self.guard(call):
             return self._device_link.reduce_tensor(tensor, op)
 
     def reduce_array(self, call: str, array: NDArray[Any], op: str) -> NDArray[Any]:
         """Reduce an array on the group's device, straight after an exchange."""
-        with self._transport.vigil.guard(call):
+        with self.guard(call):
             return self._device_link.reduce_array(array, op)
 
     def _take(self, turn: _Turn, patient: bool) -> _Replies:

@@ -168,11 +168,7 @@ class Dist(_Collectives):
             return _checked_ranks(ranks, job.size)
 
         chosen = job.alike("new_group", "ranks", offer)
-        native = None
-        if len(chosen) > 1:
-            native = runtime.hooks.xb_new_group(ranks=chosen, timeout=self._world.timeout)
-            if 0 not in chosen:
-                self._world.guests.update(chosen)
+        native = self._world.new_group(chosen) if len(chosen) > 1 else None
         if job.rank not in chosen:
             return None
         return Group(Members(runtime, Subgroup(tuple(chosen), native), job.rank))

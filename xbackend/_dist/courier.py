@@ -11,6 +11,8 @@ from typing import Any
 class Errand:
     """One call that a `Courier` makes. It is waited for like a link's `Transfer`."""
 
+    patient = True
+
     def __init__(self, work: Callable[[], Any]) -> None:
         self._work = work
         self._outcome: tuple[Any, BaseException | None] | None = None

@@ -16,6 +16,8 @@ from xbackend._runtime.conversion import prepare
 class _Deferred:
     """A transfer that happens, and blocks, when its result is asked for."""
 
+    patient = False
+
     def __init__(self, work: Callable[[], NDArray[Any]]) -> None:
         self.result = work
 
@@ -27,7 +29,6 @@ class DeviceLink:
     """A `Link` over the tensor hooks. `native` is None for the default group."""
 
     connected = True
-    patient = False
 
     def __init__(self, hooks: Hooks, native: Any, rank: int, size: int, device: Device) -> None:
         self._hooks = hooks

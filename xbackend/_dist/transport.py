@@ -28,6 +28,8 @@ _GATHER_UP_TO = 4  # among so few ranks, a gather takes fewer messages than a ri
 class _Chained:
     """A transfer whose result the waiting thread works out, once `first` is done."""
 
+    patient = True
+
     def __init__(self, first: Transfer, then: Callable[[Any], Any]) -> None:
         self.done = first.done
         self.result = lambda: then(first.result())
@@ -120,7 +122,7 @@ class Transport:
 
     def _started(self, transfer: Transfer, meet_first: bool = False) -> Transfer:
         """Return a transfer that can be waited for, whatever kind the link gives."""
-        if self._link.patient:
+        if transfer.patient:
             return transfer
         if self._link is self._device_link:  # a device is current only in the program's thread
             if not meet_first:
@@ -147,7 +149,7 @@ class Transport:
     def _connect(self) -> Link:
         """Return the link, or the device's if any rank cannot connect it."""
         link = self._link
-        if link.connected and link.patient:
+        if link.connected and link is not self._device_link:
             return link
         name = f"{self.vigil.prefix}/{self._meet()}"
         if link.connected:

@@ -50,7 +50,6 @@ class World:
 
     Attributes:
         timeout: The seconds to wait for peers.
-        guests: The ranks of groups without rank 0, which need its store after it is done.
         natives: The framework's group for some ranks, while the program holds it.
     """
 
@@ -68,15 +67,14 @@ class World:
         self._taking_turns: Channel | None = None
         self.timeout = DEFAULT_TIMEOUT
         self.claims = Claims()
-        self.guests: set[int] = set()
+        self._guests: set[int] = set()  # in groups without rank 0, and yet in need of its store
         self.natives: weakref.WeakValueDictionary[tuple[int, ...], Any] = (
             weakref.WeakValueDictionary()
         )
         atexit.register(self._at_exit, os.getpid())
 
-    def join(self, choice: Device | Callable[[], Device], timeout: float | None) -> None:
+    def join(self, choose_device: Callable[[], Device], timeout: float | None) -> None:
         """Join the launcher's job, unless that is done. None leaves the timeout as it is."""
-        choose_device = choice if callable(choice) else lambda: choice
         joins_first = self._backend.descriptor.joins_first
         device = CPU if joins_first else choose_device()
         place = self._identity.place()
@@ -102,6 +100,16 @@ class World:
         self._sign_off()
         if self._hooks.xb_process_group() is not None:
             self._hooks.xb_leave()
+
+    def new_group(self, ranks: list[int]) -> Any:
+        """Return the framework's group of two or more ranks, on which all have just agreed."""
+        channel = self.channel("new_group", None)
+        assert channel is not None
+        with channel.guard("new_group"):
+            native = self._hooks.xb_new_group(ranks=ranks, timeout=self.timeout)
+        if 0 not in ranks:
+            self._guests.update(ranks)
+        return native
 
     def ended(self) -> list[int]:
         """Return the ranks on this machine whose processes are gone. Local, from any thread."""
@@ -211,7 +219,7 @@ class World:
 
     def _sign_off(self) -> None:
         if self._watch is not None:
-            self._watch.sign_off(self.guests)
+            self._watch.sign_off(self._guests)
         self._disconnect()
 
     def _disconnect(self) -> None:
@@ -219,7 +227,7 @@ class World:
             self._watch.close()
         for channel in self._channels.values():
             channel.close()
-        self._watch, self._channels, self.guests = None, {}, set()
+        self._watch, self._channels, self._guests = None, {}, set()
 
     def _at_exit(self, pid: int) -> None:
         if pid != os.getpid() or self._watch is None:

@@ -73,13 +73,24 @@ class GroupInfo(NamedTuple):
 
 
 class Transfer(Protocol):
-    """One collective of a `Link`."""
+    """One collective of a `Link`.
+
+    Attributes:
+        patient: True if it has started, waits for late ranks without limit, and cannot be confused
+            with the program's own collectives. If False, it does nothing until `result` is called,
+            from another thread, when all ranks are known to have arrived.
+    """
+
+    patient: bool
 
     def done(self, seconds: float) -> bool:
         """Wait at most `seconds`, and tell whether it has ended, well or badly."""
 
     def result(self) -> NDArray[Any]:
-        """Return the resulting 1-D array, or raise the failure. It is called once."""
+        """Return the resulting 1-D array, or raise the failure. It is called once.
+
+        The link's next transfer may overwrite the array.
+        """
 
 
 class Link(Protocol):
@@ -87,13 +98,10 @@ class Link(Protocol):
 
     Attributes:
         connected: False if `connect` must be called first.
-        patient: True if a transfer starts at once, waits for late ranks without limit, and cannot
-            be confused with the program's own collectives. If False, a transfer does nothing until
-            its `result` is called, from another thread, when all ranks are known to have arrived.
+            If it is True from the start, every transfer must be patient.
     """
 
     connected: bool
-    patient: bool
 
     def connect(self, name: str, timeout: float) -> None:
         """Connect to the other ranks, which all have arrived; `name` is new, and alike on all.
@@ -177,6 +185,10 @@ class DistHooks(Protocol):
     @optional
     def xb_group_all_reduce(self, group: Any, tensor: Any, op: str) -> Any:
         """Do `xb_all_reduce` among the ranks of a native group."""
+
+    @optional
+    def xb_read_scalars(self, tensors: list[Any]) -> list[float] | None:
+        """Return the values of some totals of `xb_accumulate`, waiting for the device only once."""
 
     @optional
     def xb_records_graph(self, tensors: list[Any]) -> list[bool] | None:

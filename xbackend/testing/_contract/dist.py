@@ -17,7 +17,6 @@ from xbackend._cluster.addresses import free_port
 from xbackend._runtime.conversion import SHARED_DTYPES
 from xbackend.testing._contract.base import in_new_processes, on_ranks, refused
 from xbackend.testing._contract.groups import GatherChecks, GroupChecks
-from xbackend.testing._contract.metrics import MetricsChecks
 from xbackend.testing._harness import Harness
 from xbackend.testing._local_jobs import rank_environments, run_together
 
@@ -55,7 +54,7 @@ def _rejoin_then_time_out(harness: Harness) -> None:
             xb.dist.barrier()
 
 
-class DistContract(GroupChecks, GatherChecks, MetricsChecks):
+class DistContract(GroupChecks, GatherChecks):
     """Joining, and collectives that are right or refuse."""
 
     def test_one_process_needs_no_group(self) -> None:

@@ -1,0 +1,272 @@
+"""Jobs in which something goes wrong. Their ranks are forked, so the framework is imported once.
+
+`python troubled_jobs.py FOLDER NAME...` writes each rank's exit code and output to FOLDER.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import xbackend
+from xbackend._backend import runtime_of
+from xbackend._cluster.addresses import free_port
+from xbackend._dist.groups import members_of
+from xbackend.testing._local_jobs import rank_environments
+
+TIMEOUT = 3
+JOBS = {}
+
+
+def job(size, stopped=None):
+    """Register a job, and which of its ranks is left stopped."""
+    return lambda function: JOBS.setdefault(function.__name__, (function, size, stopped))
+
+
+def join(xb):
+    xb.setup("cpu", timeout=120)
+    xb.dist.barrier()
+    xb.setup("cpu", timeout=TIMEOUT)
+
+
+def stop():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@contextlib.contextmanager
+def times_out(words):
+    start = time.monotonic()
+    with pytest.raises(TimeoutError, match=f"after {TIMEOUT} s: {words}") as caught:
+        yield
+    assert isinstance(caught.value, xbackend.XBackendError)
+    assert TIMEOUT / 2 < time.monotonic() - start < 25  # Paddle's own limit would be 30 s
+
+
+class Stateful:
+    def __init__(self, saving=lambda: None, loading=lambda: None):
+        self.saving, self.loading = saving, loading
+
+    def state_dict(self):
+        self.saving()
+        return {}
+
+    def load_state_dict(self, state):
+        self.loading()
+
+
+@job(2, stopped=0)
+def rank_0_and_its_store_are_stopped(xb):
+    join(xb)
+    xb.setup("cpu")  # keeps the timeout
+    if xb.is_main:
+        stop()
+    with times_out("rank 0"):
+        xb.dist.barrier()
+    xb.dist.shutdown()
+
+
+@job(3, stopped=1)
+def a_rank_is_stopped_while_it_waits(xb):
+    join(xb)
+    if xb.rank == 1:
+        threading.Timer(1, stop).start()
+    else:
+        time.sleep(2)
+    with times_out("rank.* 1"):
+        for _ in range(2):  # what it had sent may be enough for one call
+            xb.dist.all_reduce(1)
+
+
+@job(3, stopped=1)
+def a_rank_is_stopped_in_a_save(xb):
+    join(xb)
+    with times_out("rank 1"):
+        xbackend.Checkpoints(xb, "saved").save(1, {"a": Stateful(stop if xb.rank == 1 else int)})
+
+
+@job(2, stopped=0)
+def rank_0_is_stopped_in_a_restore(xb):
+    join(xb)
+    checkpoints, objects = xbackend.Checkpoints(xb, "saved"), {"a": Stateful()}
+    checkpoints.save(1, objects)
+    with times_out("rank 0"):
+        checkpoints.restore({"a": Stateful(loading=stop if xb.is_main else int)})
+
+
+@job(2)
+def a_save_waits_for_a_slow_rank(xb):
+    join(xb)
+    slow = Stateful(lambda: time.sleep(2 * TIMEOUT * xb.rank))
+    assert xbackend.Checkpoints(xb, "saved").save(1, {"a": slow})
+
+
+@job(2)
+def a_short_stop_does_no_harm(xb):
+    xb.setup("cpu", timeout=60)
+    pids = xb.dist.gather_objects(os.getpid())
+    if xb.is_main:
+        stop()
+    else:
+        threading.Timer(2, os.kill, (pids[0], signal.SIGCONT)).start()
+    assert xb.dist.all_reduce(1) == 2
+
+
+@job(2)
+def a_local_error_keeps_its_words(xb):
+    def exhausted(tensor, op):
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")
+
+    xb.setup("cpu", timeout=60)
+    if xb.rank == 1:
+        runtime_of(xb).hooks.xb_all_reduce = exhausted
+    words = "^CUDA out of memory. Tried to allocate 2 GiB$" if xb.rank else "rank 1 died or failed"
+    with pytest.raises(RuntimeError, match=words):
+        xb.dist.all_reduce(xb.to_tensor(np.zeros(999)))
+
+
+@job(2)
+def rank_0_finishes_first(xb):
+    join(xb)
+    time.sleep(3 * xb.rank)  # several heartbeats, none of which may complain
+
+
+@job(2)
+def a_rank_exits_from_an_interrupted_wait(xb):
+    xb.setup("cpu", timeout=60)
+    if xb.is_main:
+        time.sleep(3)
+        return
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    with pytest.raises(KeyboardInterrupt):
+        xb.dist.barrier()
+
+
+@job(3)
+def a_group_outlives_rank_0s_work(xb):
+    xb.setup("cpu", timeout=60)
+    if group := xb.dist.new_group([1, 2]):
+        time.sleep(2 + group.rank)
+        assert group.all_reduce(xb.rank) == 3
+
+
+def check_collectives(dist, rank, size):
+    assert dist.all_reduce({"a": rank, "b": np.ones(99)})["a"] == sum(range(size))
+    assert dist.gather_objects("x" * 3000 * rank) == ["x" * 3000 * r for r in range(size)]
+    assert dist.broadcast([rank] * 9999, src=1) == [1] * 9999
+    with pytest.raises(RuntimeError, match="same order"):
+        dist.barrier() if rank else dist.all_reduce(1)
+
+
+@job(3)
+def one_rank_cannot_connect_the_cpu_link(xb):
+    link = importlib.import_module(f"xbackend_{xb.name}.link").CpuLink
+    build = link.__init__
+
+    def unconnected(self, group):
+        build(self, group)
+        self.connected, self.sum, self.gather = False, None, None
+
+    def connect(self, name, timeout):
+        if xb.rank == 2:
+            raise RuntimeError("Connection refused")
+
+    link.__init__, link.connect = unconnected, connect
+    xb.setup("cpu", timeout=60)
+    check_collectives(xb.dist, xb.rank, 3)
+    if group := xb.dist.new_group([0, 2]):
+        check_collectives(group, group.rank, 2)
+    xb.dist.barrier()
+
+
+@job(6)
+def a_grid_of_native_groups(xb):
+    xb.setup("cpu", timeout=120)
+    check_collectives(xb.dist, xb.rank, 6)
+    native = importlib.import_module(f"{xb.name}.distributed")
+    columns = [xb.dist.new_group(range(column, 6, 2)) for column in (0, 1)]
+    own = members_of(runtime_of(xb), columns[xb.rank % 2]).native
+    found, alone = members_of(runtime_of(xb), own), native.new_group([0])
+    assert (found.rank, found.size) == (xb.rank // 2, 3)
+    if xb.is_main:
+        assert xbackend.Metrics(xb, group=alone).compute() == {}
+    else:
+        with pytest.raises(ValueError, match=f"Rank {xb.rank} is not in this group"):
+            xbackend.Metrics(xb, group=alone)
+    if five := xb.dist.new_group(range(1, 6)):
+        check_collectives(five, five.rank, 5)
+    for group, mean in ((own, 2 + xb.rank % 2), (None, 2.5)):
+        metrics = xbackend.Metrics(xb, group=group)
+        metrics.update({str(index): xb.rank for index in range(100)})
+        assert set(metrics.compute().values()) == {mean}
+
+
+@job(2)
+def the_program_replaces_its_own_group(xb):
+    xb.setup("cpu", timeout=120)
+    port = xb.dist.broadcast(free_port())
+    xb.dist.shutdown()
+    native = importlib.import_module(f"{xb.name}.distributed")
+    for _ in range(3):
+        if xb.name == "torch":
+            place = {"rank": xb.rank, "world_size": 2}
+            native.init_process_group("gloo", f"tcp://127.0.0.1:{port}", **place)
+        else:  # Paddle cannot make its default group twice
+            xb.setup("cpu")
+        assert xb.dist.all_reduce(1) == 2
+        native.barrier()
+        time.sleep(0.1)
+        native.destroy_process_group()
+        time.sleep(0.5)
+
+
+def start(folder, variables):
+    """Fork a rank. Return its pid, or 0 in the rank itself."""
+    pid = os.fork()
+    if pid == 0:
+        os.environ.update(variables)
+        os.chdir(folder)
+        with open(f"{variables['RANK']}.log", "w") as log:
+            os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
+    return pid
+
+
+def exit_codes(pids, stopped):
+    """Wait for all ranks but the stopped one. One that hangs has no code."""
+    codes, deadline = {}, time.monotonic() + 90
+    while len(codes) < len(pids) - (stopped is not None) and time.monotonic() < deadline:
+        time.sleep(0.05)
+        for rank in set(range(len(pids))) - {stopped, *codes}:
+            pid, status = os.waitpid(pids[rank], os.WNOHANG)
+            if pid:
+                codes[rank] = os.waitstatus_to_exitcode(status)
+    for rank in set(range(len(pids))) - set(codes):
+        os.kill(pids[rank], signal.SIGKILL)
+        os.waitpid(pids[rank], 0)
+    return {rank: codes.get(rank) for rank in range(len(pids)) if rank != stopped}
+
+
+def main(root, *names):
+    xb = xbackend.get()
+    for name in names:
+        function, size, stopped = JOBS[name]
+        folder, pids = Path(root, name), []
+        folder.mkdir()
+        for variables in rank_environments(size):
+            pids.append(start(folder, variables))
+            if pids[-1] == 0:
+                return function(xb)  # and exits as any program does
+        (folder / "codes.json").write_text(json.dumps(exit_codes(pids, stopped)))
+    return None
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
