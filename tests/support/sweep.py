@@ -93,9 +93,8 @@ def verdict(found, expected):
     if [x.shape for x in found] != [x.shape for x in expected]:
         return {"outcome": "wrong", "reason": "the outputs have other shapes"}
     pairs = zip(found, expected, strict=True)
-    error = max(
-        float(np.abs(x * 1.0 - y).max() / (np.abs(y).max() + 1e-30)) for x, y in pairs if y.size
-    )
+    errors = [np.abs(x * 1.0 - y).max() / (np.abs(y).max() + 1e-30) for x, y in pairs if y.size]
+    error = float(np.max(errors))
     return {"error": error} if error < 1e-3 else {"outcome": "wrong", "reason": f"off by {error}"}
 
 
