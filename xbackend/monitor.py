@@ -38,6 +38,11 @@ class Monitor:
 
     Raises:
         ImportError: psutil is not installed.
+
+    Example:
+        >>> with xbackend.monitor.Monitor(interval=0.1) as monitor:
+        ...     0 < monitor.read()["ram_percent"] <= 100
+        True
     """
 
     def __init__(self, interval: float = 1.0) -> None:
@@ -94,6 +99,11 @@ class Monitor:
             "cpu_percent" (of all cores), "ram_percent" and "ram_bytes" for the machine;
             "process_ram_bytes"; and for each visible GPU "gpu0_load_percent",
             "gpu0_memory_percent" and "gpu0_memory_bytes", if its driver gives them.
+
+        Example:
+            >>> with xbackend.monitor.Monitor() as monitor:
+            ...     monitor.read()["process_ram_bytes"] > 0
+            True
         """
         if self._ticks is None:
             raise ExecutionError("Start the Monitor before you read it: `with Monitor() as m:`.")
@@ -155,6 +165,10 @@ def wait_for_gpu(gpu: int | str = 0, *, max_used: float = 0.01, timeout: float =
         TimeoutError: The memory was still in use at the end.
         UnsupportedError: There is no NVIDIA driver, or no visible GPU.
         ImportError: nvidia-ml-py is not installed.
+
+    Example:
+        >>> if xb.devices()[-1].type == "cuda":
+        ...     xbackend.monitor.wait_for_gpu(0, max_used=0.5, timeout=60)
     """
     if isinstance(gpu, str):
         wanted: int | str = int(gpu) if gpu.isdecimal() and len(gpu) < 4 else gpu
@@ -188,6 +202,10 @@ def warn_if_slow(name: str, threshold: float = 0.5) -> Iterator[None]:
     Args:
         name: What the warning calls the block.
         threshold: The seconds allowed.
+
+    Example:
+        >>> with xbackend.monitor.warn_if_slow("reading a batch", threshold=60):
+        ...     batch = np.zeros((32, 3))
     """
     limit = real_number("threshold", threshold, at_least=0)
     start = time.perf_counter()
