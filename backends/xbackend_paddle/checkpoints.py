@@ -40,7 +40,10 @@ def xb_digest(tensor: Any) -> str | None:
 
 @hookimpl
 def xb_state_loaded(thing: Any) -> None:
-    if isinstance(thing, lr.LinearWarmup):
+    if isinstance(thing, paddle.nn.Layer):
+        for parameter in thing.parameters():
+            shards_private.drop_gradient(parameter)
+    elif isinstance(thing, lr.LinearWarmup):
         xb_state_loaded(thing.learning_rate)
     elif isinstance(thing, lr.CosineAnnealingWarmRestarts):
         # It counts its place in the current cycle, and leaves that out of its state dict.

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from xbackend import UnsupportedError
+from xbackend_paddle import sharded_private
 
 
 class Run(NamedTuple):
@@ -31,6 +32,8 @@ def slices_of(wrappers: list[Any], writable: bool) -> Iterator[None]:
     """Let `run_of` answer for the wrappers' parameters."""
     pairs = [(wrapper, parameter) for wrapper in wrappers for parameter in wrapper.parameters()]
     for wrapper, parameter in pairs:
+        if writable and sharded_private.sharding_of(parameter):
+            wrapper.release(parameter)  # A copy that was gathered ahead would outlive the restore.
         if (runs := wrapper._param2buffer.get(parameter.name)) is not None:
             _runs[id(parameter)] = Run(*runs[wrapper._rank], len(runs))
     try:
@@ -50,6 +53,14 @@ def run_of(parameter: Any) -> Run | None:
 def own_slice(parameter: Any) -> Any:
     """Return a parameter's slice, or None while it is whole, as after a lone forward pass."""
     return parameter.fw_storage if getattr(parameter, "status", None) == "part" else None
+
+
+def drop_gradient(parameter: Any) -> None:
+    """Drop a parameter's gradient, sliced or not."""
+    if hasattr(parameter, "fw_storage"):
+        parameter.bw_storage = None
+    else:  # The third stage keeps the small ones in one buffer, which has to stay.
+        parameter.clear_gradient(hasattr(parameter, "unslice"))
 
 
 def stepped_name(parameter: Any) -> str:

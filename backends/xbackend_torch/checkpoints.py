@@ -12,7 +12,7 @@ import torch
 
 from xbackend import hookimpl
 from xbackend.hookspecs.checkpoints import TensorShard
-from xbackend_torch import private, state
+from xbackend_torch import optimizer_private, private, state
 
 _DTENSOR = "torch.distributed.tensor"
 _RUN = 1 << 22
@@ -67,3 +67,11 @@ def xb_digest(tensor: Any) -> str | None:
     ramp = torch.arange(1, min(len(flat), _RUN) + 1, dtype=torch.float64, device=flat.device)
     sums = [(run.double() * ramp[: len(run)].sqrt()).sum() for run in flat.split(_RUN)]
     return repr(torch.stack(sums).tolist())
+
+
+@hookimpl
+def xb_state_loaded(thing: Any) -> None:
+    if isinstance(thing, torch.nn.Module):
+        thing.zero_grad(set_to_none=True)
+        for layer in thing.modules():
+            optimizer_private.drop_unreduced_gradients(layer)

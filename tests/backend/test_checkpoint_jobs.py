@@ -2,11 +2,9 @@
 
 import json
 import os
-import random
 import signal
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -14,6 +12,7 @@ import pytest
 import object_store
 import saving_job
 import xbackend
+from programs import run
 from storage_samples import Directory
 from xbackend.testing._local_jobs import rank_environments
 
@@ -71,29 +70,16 @@ def test_the_timeout_holds_when_a_rank_is_stopped_while_it_writes(tmp_path):
 
 
 @pytest.mark.timeout(7200)
-@pytest.mark.parametrize("kills", [2, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [3, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("place", ["disk", "s3"])
 def test_kill_9_at_random_moments(tmp_path, place, kills):
-    """Each job checks that it restores one whole step. One rank dies first, and soon the other."""
-    rng, last_saved = random.Random(kills), 0
+    """Each job checks that it restores all of one step, and that no finished save is lost."""
     with ExitStack() as stack:
         s3 = stack.enter_context(object_store.running()) if place == "s3" else None
         directory, options = (s3.new_url(), s3.options) if s3 else (tmp_path, None)
-        for _ in range(kills):
-            with job("for ever", directory, STORAGE_OPTIONS=json.dumps(options)) as processes:
-                lines = []
-                for line in processes[0].stdout:
-                    lines.append(line)
-                    if line.startswith("saved"):
-                        break
-                for process in rng.sample(processes, 2):
-                    time.sleep(rng.uniform(0, 0.5 if s3 else 0.1))
-                    process.kill()
-                lines += processes[0].stdout
-            saved = [int(line.split()[1]) for line in lines if line.startswith("saved")]
-            assert saved and saved[0] >= last_saved, "".join(lines)  # noqa: PT018
-            last_saved = saved[-1]
-            assert last_saved <= Directory(directory, options).open().step <= last_saved + 2
+        variables = {"STORAGE_OPTIONS": json.dumps(options)}
+        done = run(saving_job.__file__, kills, directory, timeout=7000, **variables)
+        assert done.code == 0, done.output
         checkpoints = xbackend.Checkpoints(
             xbackend.get(), directory, keep=1, storage_options=options
         )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import numbers
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -135,7 +136,7 @@ class Checkpoints:
         heading = Manifest(
             int(step), xb.name, ranks.size, score=scores[0], mode=self._retention.mode
         )
-        with ExitStack() as stack, ExitStack() as unpublished:
+        with _collector_paused(), ExitStack() as stack, ExitStack() as unpublished:
             models = ranks.each(lambda: given.open_models(stack))
             snapshot = ranks.each(lambda: Snapshot(xb, given, models, extra))
             draft, flags, absent = self._begin(ranks, heading.step, snapshot, unpublished)
@@ -189,7 +190,7 @@ class Checkpoints:
         """Load the newest sound checkpoint into the objects. Collective.
 
         Everything is checked before anything changes. A corrupt checkpoint is passed over with a
-        warning, unless it was asked for by number or none is sound. The optimizers' gradients are
+        warning, unless it was asked for by number or none is sound. Gradients from before are
         dropped. It begins as `wait` does.
 
         Args:
@@ -224,7 +225,7 @@ class Checkpoints:
         checkpoint = open_together(ranks, search, self._folders_of, self._shared_place())
         if checkpoint is None:
             return None
-        with ExitStack() as stack:
+        with _collector_paused(), ExitStack() as stack:
             models = ranks.each(lambda: given.open_models(stack, writable=True))
             fit = Fit(rename, transform, strict)
             return ranks.each(lambda: Load(xb, given, models, checkpoint, fit, rng)).apply(ranks)
@@ -272,6 +273,18 @@ class Checkpoints:
 
     def _folders_of(self, place: Path | str, name: str) -> list[Any]:
         return [self._reached(place) / name, self._directory.directory / name]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """With many tensors, the garbage collector would take as long as the work itself."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _agreed(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from xbackend._backend import Backend
+from xbackend._backend import Backend, runtime_of
 from xbackend._base.arguments import did_you_mean
 from xbackend._base.errors import InvalidValueError, NotFoundError, StorageError
 from xbackend._checkpoints import frozen
@@ -109,7 +109,7 @@ class Load:
         fit: Fit,
         rng: bool,
     ) -> None:
-        self._xb = xb
+        self._xb, self._given = xb, given
         _require_objects(given, checkpoint)
         self._models = {
             name: ModelLoad(each, checkpoint, name, fit) for name, each in models.items()
@@ -172,8 +172,10 @@ class Load:
         return self._restored
 
     def _fill(self) -> None:
-        for load in self._models.values():
+        for name, load in self._models.items():
             fill_tensors(self._xb, load.pairs)
+            model = self._xb.unwrap(self._given.things[name])
+            runtime_of(self._xb).hooks.xb_state_loaded(thing=model)
         for optimizer in self._optimizers:
             optimizer.apply()
 

@@ -12,6 +12,7 @@ from xbackend._checkpoints.shards import OpenModel
 from xbackend._checkpoints.stateful import setter_of
 from xbackend._checkpoints.values import Detached, detach, path_of
 from xbackend._plugins import registry
+from xbackend._train.average import Average
 from xbackend._weights.live import model_backend
 
 RESERVED = "xbackend."
@@ -27,7 +28,7 @@ class Objects:
                 'objects must map names to objects, such as {"model": model, "optimizer": opt}.'
             )
         self._xb = xb
-        self.averages: set[str] = set()
+        self.averages = {name for name, thing in objects.items() if isinstance(thing, Average)}
         self.things = {
             name: objects[name].model if name in self.averages else objects[name]
             for name in sorted(objects)

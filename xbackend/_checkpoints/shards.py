@@ -13,7 +13,7 @@ from xbackend._backend import Backend, runtime_of
 from xbackend._base.errors import UnsupportedError
 from xbackend._formats.blobs import HeldBytes
 from xbackend._formats.lazy import HeldArray, JoinedArray, LazyArray, Shape, StoredArray
-from xbackend._storage.tiles import Box, Pieces, boxes_of_run, cropped, dense_strides
+from xbackend._storage.tiles import Box, Pieces, TiledArray, boxes_of_run, cropped, dense_strides
 from xbackend._weights.live import lazy_tensors, models_in
 from xbackend._weights.map_builder import open_map
 from xbackend._weights.weight_map import Weight
@@ -46,6 +46,8 @@ class OpenModel:
 
         A tensor that is None counts as zeros.
         """
+        if not self._has_shards and len(tensors) == 1:
+            return weight.to_portable(lazy_tensors(self._xb, [tensors[0]]))
         shards = [self._shard(*pair) for pair in zip(tensors, weight.tensors, strict=True)]
         held = [
             t if shard is None else shard.local for t, shard in zip(tensors, shards, strict=True)
@@ -74,7 +76,8 @@ class OpenModel:
         """Return what this rank holds of a tensor, and the part of `values` that belongs there."""
         shard = self._shard(tensor, parameter)
         if shard is None:
-            return tensor, cropped(values, Box.whole(values.shape))
+            is_tiled = type(values) is TiledArray
+            return tensor, cropped(values, Box.whole(values.shape)) if is_tiled else values
         shape = tuple(shard.local.shape)
         if not math.prod(shape):
             return shard.local, zeros(shape, values.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -58,6 +59,7 @@ def stored_name(key: str, shape: Shape, box: Box) -> str:
     return f"{key}[{','.join(f'{a}:{a + n}' for a, n in zip(*box, strict=True))}]"
 
 
+@functools.lru_cache(4096)
 def dense_strides(shape: Shape) -> Shape:
     """Return the steps, in elements, along each axis of a C-ordered array."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

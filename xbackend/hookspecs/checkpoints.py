@@ -54,4 +54,4 @@ class CheckpointHooks(Protocol):
 
     @optional
     def xb_state_loaded(self, thing: Any) -> None:
-        """Mend whatever an object of the framework leaves stale when it loads its state dict."""
+        """Mend what is stale in an object that was restored, such as a model's gradients."""

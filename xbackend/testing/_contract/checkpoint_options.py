@@ -123,6 +123,29 @@ class CheckpointOptionsContract(CheckpointJobs):
         assert self._step(job) == expected
         assert math.isfinite(self._step(job))
 
+    def _check_stale_gradients(self, folder: Path, strategy: str) -> None:
+        checkpoints, job = Checkpoints(self.xb, folder), self._job("sgd", strategy)
+        objects = {"model": job["model"], "loader": job["loader"]}
+        checkpoints.save(1, objects)
+        expected = [self._step(job) for _ in range(2)]
+        with self.xb.train.no_sync(job["model"]):
+            (job["model"](self.xb.move(self.tensor(np.eye(4)))) * math.inf).sum().backward()
+        checkpoints.restore(objects)
+        assert [self._step(job) for _ in range(2)] == expected
+
+    @needs_api(2)
+    def test_a_model_restored_without_its_optimizer_loses_its_gradients(
+        self, tmp_path: Path
+    ) -> None:
+        self._check_stale_gradients(tmp_path, "ddp")
+
+    @needs_api(2)
+    @on_ranks
+    def test_a_restore_drops_gradients_that_are_not_yet_reduced(self) -> None:
+        for strategy in ("ddp", "fsdp"):
+            with self._shared_folder() as folder:
+                self._check_stale_gradients(folder, strategy)
+
     def test_moments_follow_renamed_and_transformed_weights(self, tmp_path: Path) -> None:
         checkpoints, job = Checkpoints(self.xb, tmp_path), self._job()
         self._step(job)
