@@ -16,8 +16,8 @@ from timers import medians, show
 
 import xbackend
 
-SAMPLES = 64 * 150
-ROUNDS = 11
+SAMPLES = 64 * 100
+ROUNDS = 9
 
 
 class Rows:
@@ -38,6 +38,10 @@ def drain(loader):
         pass
 
 
+def only_x(rows):
+    return np.array([row["x"] for row in rows], "float32")
+
+
 def cases(xb, native):
     """Yield each case's name, a function that makes its dataset, and the arguments for both."""
     x, y = np.random.rand(SAMPLES, 32).astype("float32"), np.arange(SAMPLES) % 10
@@ -48,16 +52,17 @@ def cases(xb, native):
             native.TensorDataset(*tensors) if xb.name == "torch" else native.TensorDataset(tensors)
         )
 
-    def table(form, length=SAMPLES):
+    def table(form):
         import datasets
 
-        return datasets.Dataset.from_dict({"x": x[:length], "y": y[:length]}).with_format(form)
+        return datasets.Dataset.from_dict({"x": x, "y": y}).with_format(form)
 
     yield "TensorDataset", pairs, {}
     yield "a numpy array", lambda: x, {}
     yield "a list of (array, int)", lambda: list(zip(x, y.tolist(), strict=True)), {}
     for form in (None, "numpy", *["torch"] * (xb.name == "torch")):
         yield f"Hugging Face Dataset, format {form}", partial(table, form), {}
+    yield "Hugging Face Dataset, own collate", partial(table, None), {"collate_fn": only_x}
     yield "a class of your own, 32 floats", partial(Rows, 32), {}
     yield "a class of your own, images", partial(Rows, 3, 64, 64), {}
     yield "a class of your own, images, 2 workers", partial(Rows, 3, 64, 64), {"num_workers": 2}
@@ -71,10 +76,9 @@ def measure(xb, words):
         if words and not any(word in name for word in words):
             continue
         dataset, options = make(), {"batch_size": 64, "shuffle": True, **options}
-        rivals = {
-            "Loader": xbackend.Loader(xb, dataset, **options),
-            "DataLoader": native.DataLoader(dataset, **options),
-        }
+        theirs = native.DataLoader(dataset, **options)
+        options["collate"] = options.pop("collate_fn", None)
+        rivals = {"Loader": xbackend.Loader(xb, dataset, **options), "DataLoader": theirs}
         if isinstance(dataset, Rows):
             unseeded = xbackend.Loader(xb, dataset, seed_samples=False, **options)
             rivals["Loader, seed_samples=False"] = unseeded

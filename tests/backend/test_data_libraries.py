@@ -162,6 +162,7 @@ def test_batched_reads_of_a_hugging_face_dataset_change_no_batch(form):
     table = datasets.Dataset.from_dict(COLUMNS)
     regular = table.select_columns([*COLUMNS][:6]).shuffle(seed=1).with_format(form)
     cases = [regular, *(table.with_format(form, [name]) for name in COLUMNS)]
+    cases += [table.select_columns([name]).with_format(form) for name in COLUMNS]
     for dataset, collate in itertools.product(cases, (None, repr)):
         quick, slow = (Loader(xb, each, 4, collate=collate) for each in (dataset, Opaque(dataset)))
         with np.printoptions(precision=17):

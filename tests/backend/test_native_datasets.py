@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import xbackend
+from xbackend._backend import runtime_of
 from xbackend._data.generators import Generators
 from xbackend.testing._contract.samples import Opaque
 
@@ -76,3 +77,19 @@ def test_workers_get_the_same_seeds_from_either_hook():
         return list(xbackend.Loader(xb, [0], 1, **options))
 
     assert seeds(2) == seeds(3)
+
+
+def test_the_hooks_of_version_1_are_enough(monkeypatch):
+    def epochs():
+        options = {"num_workers": 2, "persistent_workers": True, "pin_memory": True}
+        loader = xbackend.Loader(xb, plain_datasets()[0], 3, shuffle=True, **options)
+        return xb.to_numpy([list(loader), list(loader)])
+
+    expected, runtime = epochs(), runtime_of(xb)
+    newer = ("start_pool", "dataset_parts", "row_taker", "stack", "host_pinner", "device_copier")
+    for name in newer:
+        monkeypatch.setattr(runtime.hooks, f"xb_{name}", lambda **_: None)
+    monkeypatch.setattr(runtime, "implements", lambda hook: hook[3:] not in newer)
+    np.testing.assert_equal(epochs(), expected)
+    with pytest.raises(xbackend.UnsupportedError, match="Leave prefetch out"):
+        xbackend.Loader(xb, VALUES, 3, num_workers=1, prefetch=4)

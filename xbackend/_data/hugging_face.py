@@ -86,12 +86,24 @@ class ArrowTable:
     def _arrow(self) -> Any:
         return self._dataset.with_format("arrow")
 
+    @functools.cached_property
+    def _undecoded_columns(self) -> list[str] | None:
+        """The names in a sample, if that holds Arrow's Python values just as they are."""
+        dataset = self._dataset
+        if dataset.format["type"] is None and not any(map(_is_decoded, dataset.data.schema.types)):
+            return list(dataset[0])
+        return None
+
     def rows(self, indices: NDArray[np.int64]) -> list[Any] | None:
         """Return the samples, or None if single reads would give others."""
         dataset = self._dataset
         if self._rows_agree is False:
             return None
-        samples: list[Any] = dataset.__getitems__(indices.tolist())
+        samples: list[Any]
+        if names := self._undecoded_columns:
+            samples = self._arrow[indices.tolist()].select(names).combine_chunks().to_pylist()
+            return samples
+        samples = dataset.__getitems__(indices.tolist())
         if self._rows_agree is None:
             self._rows_agree = dataset.format["type"] is None or (
                 not any(_has_nulls(c) for column in dataset.data.columns for c in column.chunks)
@@ -115,6 +127,14 @@ class ArrowTable:
             batch[name] = _shaped(values, pattern)
         self._is_regular = True
         return batch
+
+
+def _is_decoded(kind: Any) -> bool:
+    """Tell whether a column may be more than lists of numbers and text, as an image is."""
+    types = sys.modules["pyarrow"].types
+    if _is_list(kind):
+        return _is_decoded(kind.value_type)
+    return not (types.is_primitive(kind) or types.is_string(kind) or types.is_large_string(kind))
 
 
 def _has_nulls(array: Any) -> bool:

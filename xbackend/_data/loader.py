@@ -205,8 +205,6 @@ class Loader:
         """
         self._progress.restore(Cursor.restored(state, self._pipeline.facts))
 
-    _continuous = property(fset=lambda self, _: make_continuous(self))  # for check_resume
-
     def _seeded(self) -> Cursor:
         """Return the cursor, whose seed is settled when it is first needed."""
         cursor = self._progress.cursor
