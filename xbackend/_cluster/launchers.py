@@ -15,16 +15,6 @@ from xbackend._cluster import ray_context
 from xbackend._cluster.readings import Reading, innermost
 from xbackend._cluster.variables import Variables, is_loopback, split_address
 
-__all__ = [
-    "Topology",
-    "Variables",
-    "declare_place",
-    "declared",
-    "is_loopback",
-    "own_device_index",
-    "topology",
-]
-
 
 class Topology(NamedTuple):
     """This process's place in its job.

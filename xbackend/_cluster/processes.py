@@ -60,6 +60,16 @@ def has_ended(mark: ProcessMark | None, observer: ProcessMark | None) -> bool:
     return status.state in "ZX" or status.started != mark.started
 
 
+def is_stopped(mark: ProcessMark | None, observer: ProcessMark | None) -> bool | None:
+    """Tell whether a signal or a debugger has stopped the marked process, or None if unknown."""
+    if mark is None or observer is None or mark.space != observer.space:
+        return None
+    try:
+        return _status(mark.pid).state in "Tt"
+    except OSError:
+        return None
+
+
 def describe_exit(code: int) -> str:
     """Word a child's exit code, which is negative if a signal ended it."""
     if code >= 0:
