@@ -167,7 +167,13 @@ def _device_of(tensor: Any) -> Device:
 
 @hookimpl
 def xb_tensor_info(tensors: list[Any]) -> list[TensorInfo]:
-    return [TensorInfo(tuple(t.shape), _dtype_name(t), _device_of(t)) for t in tensors]
+    return [TensorInfo(tuple(t.shape), _dtype_name(t), _device_of(_held(t))) for t in tensors]
+
+
+def _held(tensor: Any) -> Any:
+    """Stage 3 of group sharding frees a parameter, which then has no place, and keeps a slice."""
+    kept = getattr(tensor, "fw_storage", None)
+    return tensor if kept is None else kept
 
 
 @hookimpl
@@ -269,3 +275,19 @@ def xb_export_dlpack(tensors: list[Any]) -> list[Any]:
 @hookimpl
 def xb_import_dlpack(tensors: list[Any]) -> list[Any]:
     return [paddle.from_dlpack(tensor) for tensor in tensors]
+
+
+def _parameter(kind: Any, values: Any, state: dict[str, Any], frozen: bool) -> Any:
+    parameter = kind(values.shape, values.dtype, **state)  # under a name that is new here
+    parameter.copy_(values, True)
+    parameter.stop_gradient = frozen
+    vars(parameter).update(state)
+    return parameter
+
+
+@hookimpl
+def xb_reduce_tensor(tensor: Any) -> tuple[Any, ...] | None:
+    if not hasattr(tensor, "optimize_attr"):
+        return None
+    # Paddle pickles a parameter as a plain tensor, which no optimizer takes.
+    return _parameter, (type(tensor), tensor.detach(), vars(tensor), tensor.stop_gradient)

@@ -124,3 +124,7 @@ class CoreHooks(Protocol):
     @optional
     def xb_import_dlpack(self, tensors: list[Any]) -> list[Any] | None:
         """Return a tensor over the memory of each result of another `xb_export_dlpack`."""
+
+    @optional
+    def xb_reduce_tensor(self, tensor: Any) -> tuple[Any, ...] | None:
+        """Tell `launch` how to pickle a tensor, as `__reduce__` does; None if its own way works."""
