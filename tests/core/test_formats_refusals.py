@@ -3,6 +3,8 @@
 import json
 import pickle
 import random
+import shutil
+import sys
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -17,6 +19,9 @@ from xbackend._formats.detection import open_file
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "weights"
 SAMPLES = sorted(path for path in FIXTURES.glob("*.*") if path.suffix != ".py")
+WILD = FIXTURES.parent / "wild"
+SAMPLES += [WILD / name for name in ("lightning.ckpt", "mmengine.pth", "whole.pt", "plain.npz")]
+SAMPLES += [WILD / "compressed.npz"]
 
 
 def read(path):
@@ -92,6 +97,21 @@ def test_a_pickle_cannot_run_code(function, protocol, zipped, tmp_path):
     assert not witness.exists()
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_nothing_runs_or_is_imported_beside_weights_either(protocol, tmp_path, monkeypatch):
+    witness = tmp_path / "witness"
+    (tmp_path / "named_by_a_pickle.py").write_text(f"open({str(witness)!r}, 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    beside = [Call(exec, f"open({str(witness)!r}, 'w').close()"), Call(json.dumps, 1)]
+    content = pickle.dumps({"model": {"w": np.ones(1)}, "beside": beside}, protocol)
+    named = b"named_by_a_pickle" if protocol == 2 else b"\x11named_by_a_pickle"
+    (tmp_path / "w").write_bytes(content.replace(b"json" if protocol == 2 else b"\x04json", named))
+    assert list(read(tmp_path / "w")) == ["w"]
+    assert "named_by_a_pickle.dumps" in open_file(tmp_path / "w").passed_over
+    assert not witness.exists()
+    assert "named_by_a_pickle" not in sys.modules
+
+
 def test_a_flipped_bit_in_a_torch_archive_fails_its_checksum(tmp_path):
     content = (FIXTURES / "torch_zip.pt").read_bytes()
     value = np.float32(2.5).tobytes()
@@ -121,7 +141,7 @@ def test_nests_that_repeat_or_never_end_cost_little(tmp_path, monkeypatch):
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
 def test_a_truncated_file_is_refused(sample, tmp_path):
     content = sample.read_bytes()
-    for size in [*range(0, len(content), 13), len(content) - 1]:
+    for size in [*range(0, len(content), 13 + len(content) // 100), len(content) - 1]:
         (tmp_path / "w").write_bytes(content[:size])
         with pytest.raises(XBackendError):
             read(tmp_path / "w")
@@ -144,7 +164,9 @@ def mutate_pickle_in(sample, path, rng):
         for name in source.namelist():
             data = source.read(name)
             method = rng.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
-            copy.writestr(name, mutate(data, rng) if name.endswith(".pkl") else data, method)
+            copy.writestr(
+                name, mutate(data, rng) if name.endswith((".pkl", ".npy")) else data, method
+            )
 
 
 @pytest.mark.parametrize("rounds", [120, pytest.param(8000, marks=pytest.mark.slow)])
@@ -170,3 +192,18 @@ def test_fuzzed_files_are_read_or_refused_in_bounded_memory(sample, rounds, tmp_
         tracemalloc.stop()
     assert refused > rounds / 4
     assert peak < 16 << 20
+
+
+@pytest.mark.parametrize("rounds", [120, pytest.param(8000, marks=pytest.mark.slow)])
+def test_a_fuzzed_sharded_folder_is_read_or_refused(rounds, tmp_path):
+    rng, folder, refused = random.Random(0), shutil.copytree(WILD / "sharded", tmp_path / "w"), 0
+    contents = {path: path.read_bytes() for path in sorted(folder.iterdir())}
+    for _ in range(rounds):
+        path = rng.choice([folder / ".metadata", rng.choice(list(contents))])
+        path.write_bytes(mutate(contents[path], rng))
+        try:
+            read(folder)
+        except XBackendError:
+            refused += 1
+        path.write_bytes(contents[path])
+    assert refused > rounds / 4

@@ -20,7 +20,6 @@ from xbackend._formats.blobs import MalformedError, OpenFile, RefusedError, dama
 from xbackend._formats.contents import Contents, choose, tensor_groups
 from xbackend._formats.lazy import LazyArray
 from xbackend._formats.places import Place, files_in, is_file, is_folder, open_place
-from xbackend._formats.urls import local_path
 
 _HEAD_BYTES = 512
 _BOM = b"\xef\xbb\xbf"
@@ -54,9 +53,6 @@ _IMPOSTORS = {
         "arrays to load_weights."
     ),
 }
-
-
-as_path = local_path
 
 
 def open_file(place: Place, *, follow_index: bool = True) -> Contents:

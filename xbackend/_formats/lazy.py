@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from xbackend._formats.copies import MAX_THREADS, Array, bytes_of, copy_into, in
 Shape: TypeAlias = tuple[int, ...]
 
 BLOCK_BYTES = 8 << 20
+_THREAD_BYTES = 256 << 10  # Handing a smaller read to a thread costs more than the read.
 _MAX_AXES = 32
 # torch stores an expanded tensor as the few values that it repeats.
 _MAX_EXPANDED_BYTES = 64 << 20
@@ -125,10 +127,16 @@ class HeldArray(LazyArray):
         copy_into(out, self._fetch())
 
     def blocks(self) -> Iterator[Array]:
-        whole = np.atleast_1d(self._fetch())  # Once: it may come from a GPU, or from other ranks.
+        whole = self._fetch()  # Once: it may come from a GPU, or from other ranks.
+        if 0 < whole.nbytes <= BLOCK_BYTES:
+            yield _in_c_order(whole).reshape(-1)
+            return
         for start, stop in row_ranges(self):
-            block = whole[start:stop]
-            yield (block if block.flags.c_contiguous else HeldArray.of(block).read()).reshape(-1)
+            yield _in_c_order(whole[start:stop]).reshape(-1)
+
+
+def _in_c_order(array: Array) -> Array:
+    return array if array.flags.c_contiguous else HeldArray.of(array).read()
 
 
 class UnreadableArray(LazyArray):
@@ -200,7 +208,7 @@ class StoredArray(LazyArray):
     def filling(cls, blob: Blob, dtype: np.dtype[Any], shape: object) -> StoredArray:
         """Return the C-ordered array that is all of `blob`, after checking a file's claims."""
         sizes = checked_sizes(shape)
-        array = cls(blob, dtype, sizes, _dense_strides(sizes))
+        array = cls(blob, dtype, sizes, dense_strides(sizes))
         if array.nbytes != blob.size:
             raise MalformedError(
                 f"a {dtype.name} tensor of shape {sizes} needs {array.nbytes} bytes, "
@@ -243,7 +251,7 @@ class StoredArray(LazyArray):
 
     def reshaped(self, shape: Shape) -> LazyArray:
         if self._is_dense():
-            return self._view(shape, _dense_strides(shape))
+            return self._view(shape, dense_strides(shape))
         return super().reshaped(shape)
 
     def reinterpreted(self, dtype: np.dtype[Any]) -> LazyArray:
@@ -304,7 +312,9 @@ class StoredArray(LazyArray):
         return (last + 1) * self.dtype.itemsize
 
     def _is_dense(self) -> bool:
-        axes = zip(self.shape, self.strides, _dense_strides(self.shape), strict=True)
+        if self.strides == (usual := dense_strides(self.shape)):
+            return True
+        axes = zip(self.shape, self.strides, usual, strict=True)
         return all(size == 1 or step == dense for size, step, dense in axes)
 
 
@@ -317,6 +327,8 @@ def read_all(pairs: Iterable[tuple[LazyArray, Array]]) -> None:
     for array, out in pairs:
         if not isinstance(array, StoredArray):
             array.read_into(out)
+        elif 0 < array.nbytes <= array.blob.size < _THREAD_BYTES:
+            array.read_piece(out)
         elif array.blob.is_sequential:
             for piece, part in array.pieces_in_file_order(out):
                 piece.read_piece(part)
@@ -339,7 +351,8 @@ def _in_order(sizes: Shape, axes: Sequence[int]) -> Shape:
     return tuple(sizes[axis] for axis in axes)
 
 
-def _dense_strides(shape: Shape) -> Shape:
+@functools.lru_cache(4096)
+def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

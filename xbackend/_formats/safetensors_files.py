@@ -14,7 +14,7 @@ from typing import Any
 from xbackend._base.dtypes import dtype_named
 from xbackend._base.errors import InvalidValueError
 from xbackend._formats import dtypes
-from xbackend._formats.blobs import MalformedError, OpenFile, RefusedError, Span
+from xbackend._formats.blobs import Blob, MalformedError, RefusedError, Span
 from xbackend._formats.contents import Contents
 from xbackend._formats.copies import bytes_of
 from xbackend._formats.lazy import LazyArray, StoredArray, UnreadableArray, checked_sizes
@@ -27,7 +27,7 @@ _METADATA = "__metadata__"
 MAX_JSON_BYTES = 100_000_000  # The format's own limit on a header.
 
 
-def read(file: OpenFile) -> Contents:
+def read(file: Blob) -> Contents:
     size = int.from_bytes(file.read(0, 8), "little")
     if size > min(MAX_JSON_BYTES, file.size - 8):
         raise MalformedError(f"it claims a header of {size} bytes, but has {file.size} in all")

@@ -214,9 +214,11 @@ class PickleReader:
             arguments = stack.pop()
             stack.append(self._call(stack.pop(), arguments))
         elif code in (pickle.INST, pickle.OBJ):  # Python 2's old classes.
-            kind = [self._look_up(self._line(), self._line())] if code == pickle.INST else []
-            function, *given = *kind, *self._since_mark()
-            stack.append(self._call(function, tuple(given)))
+            given = self._since_mark()
+            kind = (
+                self._look_up(self._line(), self._line()) if code == pickle.INST else given.pop(0)
+            )
+            stack.append(self._call(kind, tuple(given)))
         elif code == pickle.BUILD:
             state = stack.pop()
             if isinstance(stack[-1], Unfinished):  # Any other state is attributes that we drop.

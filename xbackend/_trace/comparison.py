@@ -108,6 +108,11 @@ def compare(
         lines.append(f"First mismatch: {worst.layer}: {worst.problem} {tolerances}.")
         if warning := doubt(first, second, worst.layer, partners[worst.layer]):
             lines.append(f"{warning} {_PAIR_THEM}")
+        if rows[-1].layer == ROOT and not rows[-1].problem:
+            lines.append(
+                "The models' own outputs agree, so it may be that one of these layers only takes "
+                "in more than the other, such as its activation."
+            )
     elif not skipped_most:
         lines.append(f"All {len(rows)} layers agree {tolerances}.")
     if skipped_most:

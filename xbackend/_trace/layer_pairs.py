@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -133,22 +133,17 @@ def _attempts(
 ) -> Iterator[tuple[list[Holder], list[Holder], Callable[[Holder], _Signature]]]:
     """Yield the ways in which the two could be the same model, the plainest first."""
     layouts = list(ours.outlines) if ours.is_file else ["torch"]
-    by_calls = [True, False] if ours.calls and theirs.calls else [False, True]
     # A file does not say which way round its matrices lie, and GPT-2's are not the usual way.
     for signature in (_exact, _either_way_round) if ours.is_file else (_exact,):
         for layout in layouts:
             own = layout if layout in theirs.outlines else "torch"
-            for called in by_calls if ours.calls or theirs.calls else [False]:
-                first, second = (
-                    outline.in_order_of_calls(holders, calls) if called and calls else holders
-                    for holders, calls in [
-                        (ours.outlines[layout], ours.calls),
-                        (theirs.outlines[own], theirs.calls),
-                    ]
-                )
-                yield first, second, signature
-                apart = outline.with_projections_apart
-                yield apart(first, layout), apart(second, own), signature
+            first, second = ours.outlines[layout], theirs.outlines[own]
+            if ours.calls and theirs.calls:
+                first = outline.in_order_of_calls(first, ours.calls)
+                second = outline.in_order_of_calls(second, theirs.calls)
+            yield first, second, signature
+            apart = outline.with_projections_apart
+            yield apart(first, layout), apart(second, own), signature
 
 
 def _exact(holder: Holder) -> _Signature:
@@ -174,28 +169,33 @@ def _paired(
         for holder in (*first, *second)
     }
     ours, theirs = (Counter(marks[id(holder)] for holder in side) for side in (first, second))
-    alone = {mark for mark, count in ours.items() if count == theirs[mark] == 1}
 
     def fits(a: Holder, b: Holder) -> bool:
         return marks[id(a)] == marks[id(b)] and (None in (a.kind, b.kind) or a.kind == b.kind)
 
-    # A layer that is the only one of its sort may stand anywhere. The others must keep their order.
-    only = {marks[id(holder)]: holder for holder in second if marks[id(holder)] in alone}
-    rest = iter(holder for holder in second if marks[id(holder)] not in alone)
-    pairs = []
+    if ours == theirs:
+        # Only like layers must keep their order: a block may define its norms first, or last.
+        waiting: dict[object, deque[Holder]] = {}
+        for holder in second:
+            waiting.setdefault(marks[id(holder)], deque()).append(holder)
+        pairs = [_Pair(a, waiting[marks[id(a)]].popleft(), ours[marks[id(a)]] > 1) for a in first]
+        if all(fits(pair.source, pair.model) for pair in pairs):
+            return _corrected_by_names(pairs, marks, is_ordered)
+        second = [pair.model for pair in pairs]
+
+    def is_odd(holder: Holder) -> bool:
+        return ours == theirs or ours[marks[id(holder)]] != theirs[marks[id(holder)]]
+
+    before: list[_Pair] = []
+    rest = list(second)
     for holder in first:
-        partner = only.get(marks[id(holder)]) or next(rest, None)
-        if partner is None or not fits(holder, partner):
-            break
-        pairs.append(_Pair(holder, partner, marks[id(holder)] not in alone))
-    if len(pairs) == len(first) == len(second):
-        return _corrected_by_names(pairs, marks, is_ordered)
-    count = next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if not fits(a, b)),
-        min(len(first), len(second)),
-    )
-    before = [_Pair(a, b, True) for a, b in zip(first[:count], second, strict=False)]
-    raise _PartingError(before, *(next(iter(side[count:]), None) for side in (first, second)))
+        # Pass over what merely stands elsewhere, as far as the first layer that has no like.
+        reach = next((i for i, other in enumerate(rest) if is_odd(other)), len(rest)) + 1
+        index = next((i for i, other in enumerate(rest[:reach]) if fits(holder, other)), None)
+        if index is None or (index and is_odd(holder)):
+            raise _PartingError(before, holder, rest[0] if rest else None)
+        before.append(_Pair(holder, rest.pop(index), True))
+    raise _PartingError(before, None, rest[0])
 
 
 def _corrected_by_names(
@@ -206,7 +206,7 @@ def _corrected_by_names(
     for pair in pairs:
         parents = pair.source.path.rpartition(".")[0], pair.model.path.rpartition(".")[0]
         blocks.setdefault((parents, marks[id(pair.source)]), []).append(pair)
-    partners = {}
+    partners: dict[str, Holder] = {}
     for block in blocks.values():
         named = {_own_name(pair.model): pair.model for pair in block}
         if named.keys() == {_own_name(pair.source) for pair in block}:
@@ -247,7 +247,8 @@ def _own_names(pair: _Pair) -> dict[str, str]:
 def _renaming(pairs: list[_Pair], source: _Side) -> Renaming:
     if not pairs:
         raise InvalidValueError(f"There is no layer with weights in {source.label}, to be paired.")
-    rows, names, by_order = [("source", "model", "layer", "")], {}, []
+    rows, by_order = [("source", "model", "layer", "")], []
+    names: dict[str, str] = {}
     for pair in pairs:
         own = _own_names(pair)
         ours, theirs = (f"{side.path}." if side.path else "" for side in pair[:2])

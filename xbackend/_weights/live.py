@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_args
@@ -14,7 +15,7 @@ from xbackend._base.dtypes import dtype_named
 from xbackend._base.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from xbackend._formats import dtypes
 from xbackend._formats.copies import Array
-from xbackend._formats.lazy import HeldArray, LazyArray, read_all
+from xbackend._formats.lazy import HeldArray, LazyArray, Shape, read_all
 from xbackend._model.tree import Node, layer_tree
 from xbackend._plugins import registry
 from xbackend.hookspecs.state import LayerKind, LayerParts, Layout
@@ -95,7 +96,8 @@ def lazy_tensors(xb: Backend, tensors: list[Any]) -> list[LazyArray]:
     def lazy(tensor: Any, shape: tuple[int, ...], dtype: str) -> LazyArray:
         if dtype not in dtypes.NAMES:
             raise UnsupportedError(f"A tensor is {dtype}, which numpy cannot hold. Cast it first.")
-        return HeldArray(lambda: _values(xb, tensor), shape, dtype_named(dtype))
+        kind = dtype_named(dtype)
+        return HeldArray(lambda: _values(xb, tensor, shape, kind), shape, kind)
 
     infos = runtime_of(xb).hooks.xb_tensor_info(tensors=tensors)
     return [lazy(t, info.shape, info.dtype) for t, info in zip(tensors, infos, strict=True)]
@@ -107,17 +109,17 @@ def memory_of(xb: Backend, tensor: Any, *, writable: bool = False) -> Array | No
     The frameworks' own ways will not do: Paddle's `numpy()` copies, torch's pins the storage so
     that FSDP can no longer free it, and DLPack cannot hand numpy bfloat16 or fp8.
     """
-    address = runtime_of(xb).hooks.xb_tensor_address(tensor=tensor, writable=writable)
-    if not address:
-        return None
     (lazy,) = lazy_tensors(xb, [tensor])
-    if not lazy.nbytes:
+    return _memory(xb, tensor, lazy.shape, lazy.dtype, writable)
+
+
+def _memory(
+    xb: Backend, tensor: Any, shape: Shape, dtype: np.dtype[Any], writable: bool
+) -> Array | None:
+    address = runtime_of(xb).hooks.xb_tensor_address(tensor=tensor, writable=writable)
+    if not address or not (size := math.prod(shape) * dtype.itemsize):
         return None
-    return (
-        np.asarray(_Bytes(tensor, address, lazy.nbytes, writable))
-        .view(lazy.dtype)
-        .reshape(lazy.shape)
-    )
+    return np.ndarray(shape, dtype, np.asarray(_Bytes(tensor, address, size, writable)))
 
 
 class _Bytes:
@@ -133,8 +135,8 @@ class _Bytes:
         }
 
 
-def _values(xb: Backend, tensor: Any) -> Array:
-    memory = memory_of(xb, tensor)
+def _values(xb: Backend, tensor: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    memory = _memory(xb, tensor, shape, dtype, writable=False)
     if memory is not None:
         return memory
     whole = runtime_of(xb).hooks.xb_whole_tensor(tensor=tensor)
@@ -145,10 +147,11 @@ def fill_tensors(xb: Backend, pairs: Iterable[tuple[Any, LazyArray]]) -> None:
     """Put values into tensors of their shapes. A CPU tensor is filled where it lies."""
 
     def in_place() -> Iterator[tuple[LazyArray, Array]]:
-        for tensor, values in pairs:
-            (target,) = lazy_tensors(xb, [tensor])
+        listed = list(pairs)
+        targets = lazy_tensors(xb, [tensor for tensor, _ in listed])
+        for (tensor, values), target in zip(listed, targets, strict=True):
             assert values.shape == target.shape, (values.shape, target.shape)
-            memory = memory_of(xb, tensor, writable=True)
+            memory = _memory(xb, tensor, target.shape, target.dtype, writable=True)
             if memory is not None:
                 yield values, memory
                 continue

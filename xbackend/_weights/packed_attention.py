@@ -42,6 +42,8 @@ def unpacked(
 
     `keys` is what `clean_keys` made of the source. Return the new source, and its new keys.
     """
+    if not any(map(separate_names, keys.values())):
+        return source, {}
     known = names_in(plan, "torch") | names_in(plan, "paddle")
     homeless = [key for name, key in keys.items() if name not in known]
     parts = {key: names for key in homeless if (names := separate_names(key))}
@@ -53,7 +55,7 @@ def unpacked(
     arrays: dict[str, LazyArray] = {}
     pieces, axes = {}, dict(source.axes)
     for key, array in source.arrays.items():
-        names = parts.get(key)
+        names = parts.get(key, [])
         if not names or not placed.issuperset(names) or len(array) % len(names):
             arrays[key] = array
             continue

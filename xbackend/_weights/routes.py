@@ -41,7 +41,9 @@ class Route:
     @property
     def keys(self) -> tuple[str | None, ...]:
         """The source's tensor that each part comes from. A packed one serves several weights."""
-        return tuple(self.pieces[key].key if key in self.pieces else key for key in self.parts)
+        return tuple(
+            self.pieces[key].key if key and key in self.pieces else key for key in self.parts
+        )
 
     def part(self, key: str, array: LazyArray) -> LazyArray:
         """Bring one array of the source as near as it goes to the shape of `form`."""

@@ -42,11 +42,15 @@ class Form:
     def split(self, whole: LazyArray) -> list[LazyArray]:
         if not self.names:
             return []
+        if len(self.names) == 1 and not self.axes and whole.shape == self.shape:
+            return [whole]
         step = len(whole) // len(self.names)
         parts = [whole.rows(i * step, (i + 1) * step) for i in range(len(self.names))]
         return [(p.permuted(self.axes) if self.axes else p).reshaped(self.shape) for p in parts]
 
     def join(self, parts: Sequence[LazyArray], shape: Shape) -> LazyArray:
+        if len(parts) == 1 and not self.axes and parts[0].shape == shape:
+            return parts[0]
         each = part_shape(shape, len(parts))
         turned = [part.reshaped(permuted(each, self.axes)) for part in parts]
         if self.axes:
