@@ -21,6 +21,7 @@ from xbackend.hookspecs.train import GroupHandle
 from xbackend_paddle import train_private
 
 _BUCKET_BYTES = 25 << 20
+_reshape = paddle._C_ops.reshape  # several times quicker than the method
 # In the order of their making, which is the same on every rank.
 _live: weakref.WeakValueDictionary[int, Reducer] = weakref.WeakValueDictionary()
 _serial = itertools.count()
@@ -63,22 +64,25 @@ class _Bucket:
     def __init__(self, parameters: list[Any]) -> None:
         self.parameters = parameters
         self.waiting = len(parameters)
+        self._shapes = [list(parameter.shape) for parameter in parameters]
+        self._sizes = [*map(math.prod, self._shapes), len(parameters)]
 
     def send(self, group: Any) -> None:
         dtype = self.parameters[0].dtype
         gradients = [parameter._grad_ivar() for parameter in self.parameters]
         self._present = [gradient is not None for gradient in gradients]
         parts = [
-            paddle.zeros([math.prod(p.shape)], dtype)
+            paddle.zeros([size], dtype)
             if gradient is None
-            else train_private.dense(gradient, p).reshape([-1])
-            for p, gradient in zip(self.parameters, gradients, strict=True)
+            else _reshape(train_private.dense(gradient, parameter), [size])
+            for parameter, gradient, size in zip(
+                self.parameters, gradients, self._sizes, strict=False
+            )
         ]
         if all(self._present):
             parts.append(paddle.ones([len(parts)], dtype))
         else:
             parts.append(paddle.to_tensor(self._present).astype(dtype))
-        self._sizes = [part.shape[0] for part in parts]
         self._flat = paddle.concat(parts)
         self._flat.scale_(1 / dist.get_world_size(group))
         self._task = dist.all_reduce(self._flat, group=group, sync_op=False)
@@ -88,9 +92,9 @@ class _Bucket:
         *parts, flags = paddle.split(self._flat, self._sizes)
         # Reading the flags waits for the device, and is needless if this rank has every gradient.
         present = self._present if all(self._present) else flags.astype("bool").tolist()
-        for parameter, part, is_present in zip(self.parameters, parts, present, strict=True):
-            if is_present:
-                train_private.set_gradient(parameter, part.reshape(parameter.shape))
+        for index, parameter in enumerate(self.parameters):
+            if present[index]:
+                train_private.set_gradient(parameter, _reshape(parts[index], self._shapes[index]))
         del self._flat, self._task
 
 
@@ -117,6 +121,7 @@ class Reducer:
         self._active: dict[int, Any] = {}  # used by a forward pass since their last step
         self._armed: dict[int, Any] = {}  # for the next backward pass to average
         self._owed: dict[int, Any] = {}  # whose gradients may be this rank's alone
+        self._layout: tuple[list[Any], list[_Bucket]] = [], []  # of the latest round
         self._round: list[_Bucket] = []
         self._bucket_of: dict[int, _Bucket] = {}
         self._sent = 0
@@ -130,8 +135,10 @@ class Reducer:
     def expect_backward(self, parameters: list[Any], syncs: bool) -> None:
         """Get ready for a pass through these parameters."""
         # Paddle's experts are marked no_sync, since each rank has its own.
-        trainable = {id(p): p for p in parameters if p.trainable and not vars(p).get("no_sync")}
-        for key in trainable.keys() - self._hooked.keys():
+        trainable = {
+            id(p): p for p in parameters if not (p.stop_gradient or vars(p).get("no_sync"))
+        }
+        for key in [key for key in trainable if key not in self._hooked]:
             self._hooked[key] = trainable[key]
             trainable[key]._register_backward_hook(_weakly(self._note_gradient, key))
         self._active.update(trainable)
@@ -167,7 +174,12 @@ class Reducer:
             self._armed = {}
 
     def _begin_round(self, parameters: dict[int, Any]) -> None:
-        self._round, self._sent = _buckets([*parameters.values()]), 0
+        outline = [(key, parameter.dtype) for key, parameter in parameters.items()]
+        if outline != self._layout[0]:
+            self._layout = outline, _buckets([*parameters.values()])
+        self._round, self._sent = self._layout[1], 0
+        for bucket in self._round:
+            bucket.waiting = len(bucket.parameters)
         self._bucket_of = {id(p): bucket for bucket in self._round for p in bucket.parameters}
 
     def _send_next(self) -> None:
@@ -196,13 +208,13 @@ class Reducer:
             self._armed.pop(key, None)
 
 
-def _weakly(method: Callable[..., None], *arguments: Any) -> Callable[[], None]:
+def _weakly(method: Any, *arguments: Any) -> Callable[[], None]:
     """Return a hook that does not keep its reducer alive: Paddle's hooks cannot be removed."""
-    reference = weakref.WeakMethod(method)
+    reference, function = weakref.ref(method.__self__), method.__func__
 
     def hook() -> None:
-        if bound := reference():
-            bound(*arguments)
+        if reducer := reference():
+            function(reducer, *arguments)
 
     return hook
 
@@ -219,7 +231,8 @@ def take_from_first_rank(tensors: list[Any], group: Any) -> None:
     """Give tensors the values that they have on the group's first rank. Collective."""
     with paddle.no_grad():
         for tensor in tensors:
-            if tensor._is_initialized() and not vars(tensor).get("no_sync"):
+            has_values = tensor._is_initialized() and 0 not in tensor.shape
+            if has_values and not vars(tensor).get("no_sync"):
                 shared = tensor.detach().contiguous()
                 dist.broadcast(shared, group.ranks[0] if group else 0, group)
                 if not tensor.is_contiguous():
@@ -232,8 +245,23 @@ def parameters_of(model: Any) -> list[Any]:
     for layer in layers:
         if layer is not None:
             layers += layer._sub_layers.values()
-            found.update({id(p): p for p in layer._parameters.values() if p is not None})
+            for parameter in layer._parameters.values():
+                if parameter is not None:
+                    found[id(parameter)] = parameter
     return [*found.values()]
+
+
+def _untraced(method: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Make to_static's bytecode translator run a method as it is, on every call."""
+
+    def plain(self: Any) -> None:
+        translator = paddle.base.core.set_eval_frame(None)
+        try:
+            method(self)
+        finally:
+            paddle.base.core.set_eval_frame(translator)
+
+    return plain
 
 
 class Replica(paddle.DataParallel):
@@ -259,11 +287,11 @@ class Replica(paddle.DataParallel):
         self._expect_backward()
         return self._layers(*inputs, **kwargs)
 
-    @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
+    @_untraced
     def _expect_backward(self) -> None:
         if paddle.is_grad_enabled():
             parameters = parameters_of(self._layers)
             if len(parameters) != self._shared:  # layers were added, each rank with its own values
-                take_from_first_rank([p for p in parameters if p.trainable], self.group)
+                take_from_first_rank([p for p in parameters if not p.stop_gradient], self.group)
                 self._shared = len(parameters)
             self._averager.expect_backward(parameters, self.grad_need_sync)

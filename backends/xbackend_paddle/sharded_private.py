@@ -17,6 +17,7 @@ from typing import Any
 import paddle
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3 as stage3
 
+from xbackend import UnsupportedError
 from xbackend.hookspecs.train import GroupHandle
 from xbackend_paddle import private, replica_private, train_private
 
@@ -40,6 +41,7 @@ class Sharded(stage3.GroupShardedStage3):
         self._averager = replica_private.Reducer(GroupHandle(group), overlaps=False)
         for parameter in model.parameters():
             _wrappers[id(parameter)] = self
+        _guard_optimizers()
 
     @property
     def process_group(self) -> Any:
@@ -90,6 +92,26 @@ class Sharded(stage3.GroupShardedStage3):
             fetched[1].wait()
         if flow.full_grad.pop(parameter.name, None) is not None:
             parameter.clear_gradient(False)
+
+
+@functools.cache
+def _guard_optimizers() -> None:
+    """Make an optimizer that knows nothing of slices refuse to step: it would pass them by."""
+    native = paddle.optimizer.Optimizer._apply_optimize
+
+    @functools.wraps(native)
+    def guarded(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        is_unaware = (
+            _wrappers and optimizer._param_groups and not private.is_group_sharded(optimizer)
+        )
+        if is_unaware and any(map(sharding_of, private.optimized_parameters(optimizer))):
+            raise UnsupportedError(
+                f"By itself this {type(optimizer).__name__} would not train the weights that "
+                "wrap(model, 'fsdp') has sliced. Step it with xb.train.step(optimizer)."
+            )
+        return native(optimizer, *args, **kwargs)
+
+    paddle.optimizer.Optimizer._apply_optimize = guarded
 
 
 def _if_trainable(parameter: Any, reduce: Any) -> None:

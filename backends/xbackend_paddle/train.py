@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import paddle
+from paddle import nn
 
 from xbackend import Device, UnsupportedError, hookimpl
 from xbackend.hookspecs.train import FROZEN_AFFINE, LayerInfo, OptimizerSpec, OptimizerState
@@ -67,8 +69,6 @@ def xb_no_sync(model: Any) -> AbstractContextManager[Any]:
 @hookimpl
 def xb_layer_info(layer: Any) -> LayerInfo:
     has_statistics = isinstance(layer, private.BATCH_NORMS)
-    if has_statistics and not hasattr(layer, FROZEN_AFFINE):
-        _freeze_if_converted(layer)
     statistics = ("_mean", "_variance") if has_statistics else ()  # Paddle lists them as parameters
     own = layer.named_parameters(include_sublayers=False)
     return LayerInfo(
@@ -87,7 +87,7 @@ def xb_trainable(parameters: list[Any]) -> list[bool]:
 @hookimpl
 def xb_set_trainable(parameters: list[Any], flag: bool) -> None:
     for parameter in parameters:
-        parameter.trainable = flag
+        parameter.stop_gradient = not flag  # an unpickled layer's tensors have no `trainable`
 
 
 def _back_to_eval(layer: Any, inputs: Any) -> None:
@@ -100,14 +100,23 @@ def xb_freeze_statistics(layer: Any) -> None:
     layer.register_forward_pre_hook(_back_to_eval)
     layer.training = False
     private.use_global_statistics(layer)
-    train_private.mark_statistics_frozen(layer)
+    _watch_conversions()
 
 
-def _freeze_if_converted(layer: Any) -> None:
-    # convert_sync_batchnorm builds a new layer, and hands it only the old one's tensors.
-    if train_private.has_frozen_statistics(layer):
-        xb_freeze_statistics(layer)
-        setattr(layer, FROZEN_AFFINE, all(p.stop_gradient for p in layer.parameters()))
+@functools.cache
+def _watch_conversions() -> None:
+    """Make `convert_sync_batchnorm` freeze the layer that it puts in a frozen one's place."""
+    native = nn.SyncBatchNorm.convert_sync_batchnorm.__func__
+
+    @functools.wraps(native)
+    def convert(kind: type, layer: Any) -> Any:
+        successor = native(kind, layer)
+        if successor is not layer and hasattr(layer, FROZEN_AFFINE):
+            xb_freeze_statistics(successor)
+            setattr(successor, FROZEN_AFFINE, getattr(layer, FROZEN_AFFINE))
+        return successor
+
+    nn.SyncBatchNorm.convert_sync_batchnorm = classmethod(convert)
 
 
 @hookimpl

@@ -10,8 +10,6 @@ from typing import Any
 import paddle
 from paddle.nn.clip import get_tensor_from_selected_rows, merge_selected_rows
 
-_FROZEN = "xbackend_frozen"
-
 
 @contextmanager
 def plain_arithmetic() -> Iterator[None]:
@@ -75,16 +73,6 @@ def initialise(parameters: Iterable[Any]) -> None:
             parameter.initialize()
 
 
-def mark_statistics_frozen(layer: Any) -> None:
-    """Leave a mark on a batch norm's running mean, in the one place that a copy keeps too."""
-    layer._mean.optimize_attr = {**layer._mean.optimize_attr, _FROZEN: True}
-
-
-def has_frozen_statistics(layer: Any) -> bool:
-    """Tell whether a batch norm's running mean has that mark."""
-    return _FROZEN in (getattr(layer._mean, "optimize_attr", None) or ())
-
-
 def norm_settings(layer: Any) -> tuple[Any, Any, float, float, bool, str | None]:
     """Return a norm's mean, variance, momentum, epsilon, channels-last flag and activation."""
     own = vars(layer)
@@ -105,12 +93,17 @@ def own_buffers(layer: Any) -> dict[str, Any]:
     return {name: t for name, t in found.items() if t is not None and t._is_initialized()}
 
 
+def _resting_settings(parameter: Any) -> tuple[Any, Any]:
+    own = vars(parameter)  # an unpickled layer's tensors have neither
+    return own.get("optimize_attr") or {"learning_rate": 1.0}, own.get("regularizer")
+
+
 @contextmanager
 def settings_kept(parameters: Iterable[Any]) -> Iterator[None]:
     """Undo, after a block, what it does to the rates and decays that rest on these parameters."""
-    before = [(p, p.optimize_attr, p.regularizer) for p in parameters]
+    before = [(p, *_resting_settings(p)) for p in parameters]
     for parameter, options, _ in before:
-        parameter.optimize_attr = dict(options or {})
+        parameter.optimize_attr = dict(options)
     try:
         yield
     finally:
@@ -147,8 +140,8 @@ def _apply_group(
     pairs = params_grads["params"]
     if regularizer or type(optimizer) is not paddle.optimizer.SGD:  # these mistreat sparse rows
         params_grads["params"] = [(p, dense(gradient, p)) for p, gradient in pairs]
-    wanted = {"learning_rate": scale}
-    unlike = [p for p, _ in pairs if regularizer or p.regularizer or p.optimize_attr != wanted]
+    wanted = {"learning_rate": scale}, regularizer
+    unlike = [p for p, _ in pairs if _resting_settings(p) != wanted]
     with settings_kept(unlike):
         _write_settings(unlike, scale, regularizer)
         return apply(params_grads, **options)

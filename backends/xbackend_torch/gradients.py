@@ -19,7 +19,7 @@ _ABSENT, _SPARSE, _DENSE = range(3)
 
 def _local_values(parameters: list[Any]) -> dict[Any, list[Any]]:
     """Return this rank's gradient values as plain tensors, keyed by how they are spread."""
-    found = defaultdict(list)
+    found: dict[Any, list[Any]] = defaultdict(list)
     for parameter in parameters:
         gradient = parameter.grad
         if gradient is None:

@@ -85,7 +85,11 @@ def whole_copy(model: Any) -> Any:
     for layer in sharded:
         own = {name: value for name, value in vars(layer).items() if "_composable_" not in name}
         vars(memo[id(layer)]).update(copy.deepcopy(own, memo))
-    return copy.deepcopy(model, memo)
+    twin = copy.deepcopy(model, memo)
+    for layer in twin.modules() if sharded else ():
+        for mark in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
+            vars(layer).pop(mark, None)
+    return twin
 
 
 def _is_from_fsdp(hook: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 from xbackend._base.arguments import real_number
@@ -9,6 +10,13 @@ from xbackend._base.errors import InvalidValueError
 from xbackend._model.tree import named_layers, require_model
 from xbackend._runtime import Runtime
 from xbackend._train.needs import require_hook
+
+_by_model: weakref.WeakValueDictionary[int, Average] = weakref.WeakValueDictionary()
+
+
+def has_average(model: Any) -> bool:
+    """Tell whether an average follows this unwrapped model."""
+    return id(model) in _by_model
 
 
 class Average:
@@ -31,6 +39,7 @@ class Average:
         self.decay = decay
         self._runtime = runtime
         self._followed = runtime.unwrap(model)
+        _by_model[id(self._followed)] = self
         hooks = runtime.hooks
         self.model = hooks.xb_copy_model(model=self._followed)
         layers = named_layers(runtime, self.model)

@@ -82,7 +82,8 @@ class Scaler:
             raise InvalidTypeError(
                 f"scale takes the loss as a {self._runtime.name} tensor, not a {kind_of(loss)}."
             )
-        hooks, wide = self._runtime.hooks, [loss]
+        hooks = self._runtime.hooks
+        wide: list[Any] = [loss]
         if hooks.xb_tensor_info(tensors=wide)[0].dtype.endswith("float16"):
             wide = hooks.xb_move(tensors=wide, device=None, dtype="float32", non_blocking=False)
         self._record.has_scaled = self._record.awaits_step = True

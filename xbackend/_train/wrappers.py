@@ -7,9 +7,11 @@ from typing import Any
 
 from xbackend._base.arguments import kind_of, one_of
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
-from xbackend._dist.groups import Members, members_of
+from xbackend._dist.groups import members_of
+from xbackend._dist.members import Members
 from xbackend._model.tree import named_layers, require_model
 from xbackend._runtime import Runtime
+from xbackend._train.average import has_average
 from xbackend._train.needs import require_hook
 
 
@@ -53,6 +55,13 @@ def _distribute(
         if not members.whole:
             require_hook(runtime, "xb_wrap_in_group", "wrap(group=)")
         _require_alike(runtime, model, strategy, members)
+        if members.rank and has_average(runtime.unwrap(model)):
+            warnings.warn(
+                "An average of this model was made before wrap, so it starts from this rank's own "
+                "weights and may differ from rank 0's. Call xb.train.average after wrap.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
     shards = strategy == "fsdp" and members.size > 1
     if not hooks.xb_place_model(model=model, device=device, is_to_be_sharded=shards):
         hooks.xb_move_model(model=model, device=device, dtype=None)

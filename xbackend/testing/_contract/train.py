@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pytest
 
+import xbackend
 from xbackend.testing._contract.base import needs_api, on_ranks, refused
 from xbackend.testing._contract.train_drift import DriftContract
 from xbackend.testing._contract.train_precision import PrecisionContract
@@ -112,7 +113,8 @@ class TrainContract(DriftContract, PrecisionContract):
 
     def test_no_decay_takes_patterns_and_warns_of_a_miss(self) -> None:
         train = self.xb.train
-        model = self.harness.model(stem=self._layer(), head=self._layer())
+        stem, head = self._layer(), self._layer()
+        model = self.harness.model(stem=stem, head=head)
         with pytest.warns(RuntimeWarning, match="in no_decay matches no parameter") as caught:
             optimizer = train.optimizer(
                 model,
@@ -122,12 +124,13 @@ class TrainContract(DriftContract, PrecisionContract):
                 no_decay=["norm", "^neck", re.compile("^head")],
             )
         assert [str(each.message).split()[0] for each in caught] == ["'norm'", "'^neck'"]
-        for name in ("stem", "head"):
-            self._backward(model[name], share=0)
+        for layer in (stem, head):
+            self._backward(layer, share=0)
         train.step(optimizer)
-        np.testing.assert_allclose(self.values(model["stem"].bias), BIAS * 0.9, rtol=1e-6)
-        np.testing.assert_array_equal(self.values(model["head"].bias), BIAS)
+        np.testing.assert_allclose(self.values(stem.bias), BIAS * 0.9, rtol=1e-6)
+        np.testing.assert_array_equal(self.values(head.bias), BIAS)
 
+    @needs_api(2)
     @pytest.mark.parametrize(
         ("name", "rows", "decays"),
         [
@@ -259,7 +262,7 @@ class TrainContract(DriftContract, PrecisionContract):
             model = self.xb.train.wrap(layer, strategy)
             self._backward(model)
             if layer.weight is not weight:
-                with refused(NotImplementedError, "after wrapping"):
+                with pytest.raises(xbackend.UnsupportedError):
                     self.xb.train.step(optimizer)
             else:
                 self.xb.train.step(optimizer)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import itertools
 import random
+import tempfile
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import pytest
 
+import xbackend
 from xbackend.testing._contract.base import needs_api, offered, on_ranks
 from xbackend.testing._contract.train_reference import LayerContract, X, reference
 
@@ -145,6 +147,53 @@ class DriftContract(LayerContract):
 
     @needs_api(2)
     @on_ranks
+    def test_freezing_and_thawing_go_on_across_a_resume(self) -> None:
+        self.needs("state")
+        xb, train = self.xb, self.xb.train
+        plan = [("stem",), ("stem",), (), ("left",), ("left",), ("stem", "head")]
+
+        def run(steps: range, saves_after: int | None, folder: str) -> Any:
+            inner = self._branching_model(0)
+            train.set_trainable(inner["stem"], False)
+            model = train.wrap(inner)
+            job = {
+                "model": model,
+                "optimizer": train.optimizer(model, "adamw", lr=0.05, weight_decay=0.1),
+            }
+            checkpoints = xbackend.Checkpoints(xb, folder)
+            if steps.start:
+                freeze_only(inner, plan[steps.start - 1])
+                checkpoints.restore(job)
+                assert not self.harness.tracks_gradient(inner[plan[steps.start - 1][0]].weight)
+            for step in steps:
+                freeze_only(inner, plan[step])
+                self._own_backward(model)
+                train.step(job["optimizer"])
+                if step == saves_after:
+                    checkpoints.save(step, job)
+            return self._output(model)
+
+        def freeze_only(model: Any, names: tuple[str, ...]) -> None:
+            for name in _PARTS:
+                train.set_trainable(model[name], name not in names)
+
+        for last in (0, 3):
+            with tempfile.TemporaryDirectory() as own:
+                folder = xb.dist.broadcast(own)
+                expected = run(range(6), last, folder)
+                np.testing.assert_array_equal(run(range(last + 1, 6), None, folder), expected)
+                xb.dist.barrier()
+
+    @needs_api(2)
+    @on_ranks
+    def test_an_average_from_before_wrap_gets_a_warning(self) -> None:
+        average = self.xb.train.average(layer := self._layer(shift=self.xb.rank))
+        with pytest.warns(RuntimeWarning, match="after wrap") if self.xb.rank else nullcontext():
+            self.xb.train.wrap(layer)
+        del average
+
+    @needs_api(2)
+    @on_ranks
     def test_sparse_gradients_are_averaged(self) -> None:
         xb, train = self.xb, self.xb.train
         table = offered(
@@ -186,7 +235,9 @@ class DriftContract(LayerContract):
         xb, train = self.xb, self.xb.train
         ranks = [*range(xb.world_size)][-2:]
         strategies, group = self._strategies(), xb.dist.new_group(ranks)
-        for strategy in strategies if group else ():
+        for strategy in strategies:
+            if group is None:
+                break
             model = train.wrap(self._layer(shift=group.rank), strategy, group=group)
             optimizer = train.optimizer(model, "sgd", lr=0.1)
             for syncs in (True, False):

@@ -169,7 +169,7 @@ class PrecisionContract(LayerContract):
     def test_an_average_trails_the_parameters_and_copies_the_statistics(self) -> None:
         xb, train = self.xb, self.xb.train
         layer, norm = self._layer(), xb.move(self.harness.batch_norm(2))
-        model = self.harness.model(layer=layer, norm=norm)
+        model = self.harness.sequential(layer, norm)
         average, optimizer = train.average(model, 0.75), train.optimizer(layer, "sgd", lr=0.1)
         expected = self._output(layer)
         for _ in range(3):
@@ -178,22 +178,22 @@ class PrecisionContract(LayerContract):
             train.step(optimizer)
             average.update()
             expected = 0.75 * expected + 0.25 * self._output(layer)
-        np.testing.assert_allclose(self._output(average.model["layer"]), expected, atol=1e-5)
+        np.testing.assert_allclose(self._output(average.model[0]), expected, atol=1e-5)
         assert type(average.model) is type(model)
-        assert not self.harness.tracks_gradient(average.model["layer"].weight)
+        assert not self.harness.tracks_gradient(average.model[0].weight)
         assert self.harness.tracks_gradient(layer.weight)
         norm.eval()
         x = xb.to_tensor(X[:, :2].copy())
-        assert self.values(average.model["norm"](x)) == self.values(norm(x))
+        assert self.values(average.model[1](x)) == self.values(norm(x))
 
-        other = train.average(self.harness.model(layer=self._layer(), norm=norm))
+        other = train.average(self.harness.sequential(self._layer(), norm))
         other.load_state_dict(average.state_dict())
-        np.testing.assert_allclose(self._output(other.model["layer"]), expected, atol=1e-5)
+        np.testing.assert_allclose(self._output(other.model[0]), expected, atol=1e-5)
         with refused(ValueError, "missing"):
             other.load_state_dict({})
         with refused(ValueError, "decay must be from 0 to 1"):
             train.average(model, 999)
-        model["more"] = self._layer()
+        model[0] = self.harness.sequential(layer, self._layer())
         with refused(ValueError, "changed since its average was made"):
             average.update()
 

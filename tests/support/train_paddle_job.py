@@ -1,0 +1,186 @@
+"""Checks of Paddle's own ways of training under `wrap`, which share one job of two ranks.
+
+On an accelerator they cover `fsdp` too.
+"""
+
+import pickle
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.distributed.fleet.utils import recompute
+
+import xbackend
+
+xb = xbackend.get("paddle")
+xb.setup(seed=0, timeout=120)
+X = np.sin(np.linspace(-1, 1, 32, dtype="float32")).reshape(8, 4)
+OWN = X[xb.rank :: 2]
+FOLDER = Path(sys.argv[1])
+
+
+class Stack(nn.Layer):
+    """Its first block comes again at the end. Block 1 is `wide` enough to be sliced, if asked."""
+
+    def __init__(self, wide=4):
+        super().__init__()
+        self.blocks = nn.LayerList(
+            [
+                nn.Linear(4, 4),
+                nn.Sequential(nn.Linear(4, wide), nn.Linear(wide, wide), nn.Linear(wide, 4)),
+            ]
+        )
+        self.recomputed, self.options = (), {}
+
+    def forward(self, x):
+        for index, block in enumerate([*self.blocks, self.blocks[0]]):
+            x = recompute(block, x, **self.options) if index in self.recomputed else block(x)
+        return x.tanh()
+
+
+def stack(wide=4):
+    model, draw = Stack(wide), np.random.RandomState(0).normal
+    for parameter in model.parameters():
+        parameter.set_value(draw(0, parameter.shape[0] ** -0.5, parameter.shape).astype("float32"))
+    return model
+
+
+def trained(model, x=OWN, optimizer=None, steps=3):
+    """Return the outputs after native steps."""
+    optimizer = optimizer or xb.train.optimizer(model, "sgd", lr=0.003)
+    for _ in range(steps):
+        model(paddle.to_tensor(x, stop_gradient=False)).square().mean().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    with paddle.no_grad():
+        return model(paddle.to_tensor(X)).numpy()
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
+EXPECTED = trained(stack(), X)
+
+
+def check_to_static():
+    assert_close(trained(xb.train.wrap(paddle.jit.to_static(stack(), full_graph=True))), EXPECTED)
+    model = xb.train.wrap(stack())
+    traced = paddle.jit.to_static(lambda x: model(x) * 1, full_graph=False)
+    assert_close(trained(traced, optimizer=xb.train.optimizer(model, "sgd", lr=0.003)), EXPECTED)
+
+
+def check_buckets_leave_before_the_backward_pass_ends():
+    from xbackend_paddle import replica_private
+
+    model, sent = xb.train.wrap(stack()), []
+    usual, replica_private._BUCKET_BYTES = replica_private._BUCKET_BYTES, 64
+    xb.unwrap(model).blocks[0].weight._register_backward_hook(
+        lambda: sent.append(model._averager._sent)
+    )
+    assert_close(trained(model), EXPECTED)
+    replica_private._BUCKET_BYTES = usual
+    assert min(sent) > 0
+
+
+def check_recompute():
+    for recomputed in ((0,), (1,), (0, 1, 2), (xb.rank,)):
+        for options in ({}, {"use_reentrant": False}):
+            model = stack()
+            model.recomputed, model.options = recomputed, {**options, "preserve_rng_state": False}
+            assert_close(trained(xb.train.wrap(model)), EXPECTED)
+
+
+def check_a_layer_added_after_wrap_is_shared():
+    model = xb.train.wrap(stack())
+    paddle.seed(xb.rank)
+    xb.unwrap(model).blocks.append(nn.Linear(4, 4))
+    assert_close(*xb.dist.gather_objects(trained(model)))
+
+
+def check_a_pickled_wrapper_trains():
+    assert_close(trained(pickle.loads(pickle.dumps(xb.train.wrap(stack())))), EXPECTED)
+
+
+def check_synchronised_norms_of_each_layout():
+    images = paddle.arange(96.0).reshape([4, 2, 6, 2]).cos()
+    for make in (
+        lambda: nn.BatchNorm2D(2, momentum=0.5),
+        lambda: nn.BatchNorm2D(2, data_format="NHWC"),
+        lambda: nn.BatchNorm(2, act="relu"),
+    ):
+        alone, spread, rows = make(), make(), slice(1, None) if xb.rank else slice(1)
+        model = xb.train.wrap(spread, sync_norms=True)
+        assert_close(model(images[rows]).numpy(), alone(images).numpy()[rows])
+        assert_close(spread._variance.numpy(), alone._variance.numpy())
+
+
+def check_a_lazy_model_is_filled_after_wrap():
+    wide = 4 if xb.device == "cpu" else 1025
+    xbackend.save_weights(stack(wide), FOLDER / "stack.safetensors")
+    xb.dist.barrier()
+    with paddle.LazyGuard():
+        model = Stack(wide)
+    model = xb.train.wrap(model, "ddp" if xb.device == "cpu" else "fsdp")
+    xbackend.load_weights(model, FOLDER / "stack.safetensors")
+    assert_close(trained(model), trained(stack(wide), X))
+
+
+def check_sharded_optimizers_that_users_built():
+    results = []
+    for alone in (True, False):
+        paddle.set_device("cpu")
+        model = stack(1025)
+        paddle.set_device(xb.device)
+        model = xb.move(model) if alone else xb.train.wrap(model, "fsdp")
+        weight = xb.unwrap(model).blocks[1][1].weight
+        optimizer = paddle.optimizer.AdamW(
+            1e-3,
+            epsilon=1e-2,
+            parameters=model.parameters(),
+            weight_decay=20.0,
+            apply_decay_param_fun=weight.name.__eq__,
+            grad_clip=nn.ClipGradByGlobalNorm(0.1),
+        )
+        xb.train.zero_grad(optimizer)
+        results.append(trained(model, X if alone else OWN, optimizer))
+    assert not weight._is_initialized()
+    assert weight.fw_storage.shape[0] < 0.51 * 1025**2
+    assert_close(*results)
+
+
+def check_sharded_weights_are_not_passed_by():
+    model = xb.train.wrap(stack(1025), "fsdp")
+    with pytest.raises(xbackend.UnsupportedError, match="xb.train.step"):
+        trained(model, optimizer=paddle.optimizer.SGD(0.1, parameters=model.parameters()))
+
+
+def check_sharded_by_the_user():
+    from paddle.distributed.sharding import group_sharded_parallel
+
+    # The reference is Paddle's own loop over a plain list of parameters, in which it is sound.
+    model = stack(1025)
+    optimizer = paddle.optimizer.SGD(1e-3, parameters=model.parameters())
+    model, optimizer, _ = group_sharded_parallel(model, optimizer, "p_g_os")
+    expected = trained(model, optimizer=optimizer)
+
+    model = stack(1025)
+    optimizer = xb.train.optimizer(model, "sgd", lr=1e-3)
+    model, optimizer, _ = group_sharded_parallel(model, optimizer, "p_g_os")
+    xb.train.zero_grad(optimizer)
+    for _ in range(3):
+        model(paddle.to_tensor(OWN, stop_gradient=False)).square().mean().backward()
+        xb.train.step(optimizer)
+    assert_close(trained(model, optimizer=optimizer, steps=0), expected)
+
+
+warnings.simplefilter("ignore")
+for name, check in [*globals().items()]:
+    on_other_device = ("sharded" if xb.device == "cpu" else "to_static") in name
+    if name.startswith("check_") and not on_other_device:
+        check()
+        print("passed", name, flush=True)
