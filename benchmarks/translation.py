@@ -21,7 +21,7 @@ import xbackend
 ROOT = Path(__file__).parents[1]
 sys.path += [str(ROOT / "tests" / "support"), str(ROOT / "examples" / "gpt")]
 GPT = {"width": 256, "heads": 4, "depth": 4, "context": 128, "vocabulary": 2048}
-IMAGES, SENTENCES = (8, 3, 128, 128), (8, GPT["context"])
+IMAGES, SENTENCES = (4, 3, 96, 96), (4, GPT["context"])
 
 
 def vision_libraries():
@@ -108,7 +108,7 @@ def time_steps(folder):
     for name, (models, loss) in contests.items():
         models["translated"] = xbackend.load_translated(Path(folder, name))
         rivals = {label: step(model, loss) for label, model in models.items()}
-        show(f"A training step of {name}", medians(rivals, rounds=15), 1e-3, "ms")
+        show(f"A training step of {name}", medians(rivals, rounds=11), 1e-3, "ms")
 
 
 def translate_bert(folder):
@@ -121,7 +121,7 @@ def translate_bert(folder):
     process, peaks, done = psutil.Process(), [0, 0], threading.Event()
 
     def sample():
-        while not done.wait(0.02):
+        while not done.wait(0.1):
             try:
                 sizes = [each.memory_info().rss for each in (process, *process.children())]
             except psutil.NoSuchProcess:
@@ -134,10 +134,11 @@ def translate_bert(folder):
     given = {"input_ids": torch.randint(1000, (2, 32)), "attention_mask": torch.ones(2, 32).long()}
     dynamic = {name: {0: "batch", 1: "length"} for name in given}
     threading.Thread(target=sample, daemon=True).start()
-    start = time.perf_counter()
+    start, before = time.perf_counter(), sum(process.cpu_times()[:4])
     print(xbackend.translate(model, Path(folder, "bert"), kwargs=given, dynamic=dynamic))
     done.set()
     print(f"BERT-base, {size / 1e6:.0f} MB, took {time.perf_counter() - start:.0f} s")
+    print(f"  processor time of both processes: {sum(process.cpu_times()[:4]) - before:.0f} s")
     print(f"  imports of torch and transformers: {imported / size:.2f} times its size")
     print(f"  peak of both processes, less those imports: {(peaks[0] - imported) / size:.2f} times")
     print(f"  peak of the larger process, with its imports: {peaks[1] / size:.2f} times")

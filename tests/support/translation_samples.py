@@ -60,6 +60,7 @@ class Averages(nn.Module):
 
     def forward(self, x):
         x = self.norm(self.linear(x)) * self.table + self.offset
+        x = torch.cat([torch.tensor([]), x * torch.tensor(0.1)])
         before = self.assigned
         self.calls += 1
         if self.training:
@@ -154,7 +155,12 @@ def random():
     def function(self, x):
         ones = torch.ones_like(x).repeat(1, 2500)
         planes = F.dropout2d(ones[..., None, None], 0.4, self.training)
-        return self.drop(ones), F.dropout(ones, 0.1), planes, x + torch.randn_like(ones)[:, :4]
+        return (
+            self.drop(ones),
+            F.dropout(ones, 0.1),
+            planes,
+            F.rrelu(x + torch.randn_like(ones)[:, :4], training=True),
+        )
 
     return sample(Function(function, drop=nn.Dropout(0.25)))
 

@@ -45,6 +45,12 @@ def test_a_branch_that_hides_behind_an_incidental_guard_fails_the_check(
         on_paddle(twins.outputs, tmp_path, [X[:2].numpy()], check=True)
 
 
+def test_a_branch_on_whether_gradients_are_on_fails_the_check(no_paddle, on_paddle, tmp_path):
+    xbackend.translate(Function(lambda _, x: x if torch.is_grad_enabled() else -x), tmp_path, (X,))
+    with pytest.raises(ValueError, match="output of the second call"):
+        on_paddle(twins.outputs, tmp_path, [X.numpy()], check=True)
+
+
 def test_float64_tells_rounding_from_a_fault(tmp_path):
     torch.manual_seed(0)
     model = Function(lambda _, x: nn.functional.layer_norm(x * 1e-3 + 10, [4], eps=1e-12))

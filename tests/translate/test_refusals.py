@@ -195,7 +195,9 @@ def test_a_translation_leaves_the_model_as_it_was(tmp_path):
     model[0].weight.grad = gradient = torch.ones(4, 4)
     weights, x = copy.deepcopy(model.state_dict()), torch.randn(3, 4)
     addresses, generators = [p.data_ptr() for p in model.state_dict().values()], xb.rng_state()
+    accumulator = torch.autograd.graph.get_gradient_edge(model[0].bias).node  # as DDP holds it
     xbackend.translate(model, tmp_path, (x,))
+    assert torch.autograd.graph.get_gradient_edge(model[0].bias).node is accumulator
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert [p.data_ptr() for p in model.state_dict().values()] == addresses
     assert [layer.training for layer in model] == [True, True, False, True]

@@ -12,7 +12,7 @@ import torch
 import translation_samples as samples
 import translation_twins as twins
 import xbackend
-from programs import ROOT
+from programs import ROOT, run, write
 
 xb = xbackend.get("torch")
 
@@ -165,6 +165,24 @@ def test_each_layers_trace_matches(make, translated, on_paddle, tmp_path):
     )
     assert list(ours) == list(theirs)
     assert xbackend.compare(ours, theirs).ok
+
+
+def test_a_twin_with_every_kind_of_buffer_trains_on_two_ranks(translated):
+    source = f"""
+        import numpy as np, xbackend
+        xb = xbackend.get("paddle")
+        xb.setup("cpu")
+        model = xb.train.wrap(xbackend.load_translated({str(translated(samples.buffers)[0])!r}))
+        optimizer = xb.train.optimizer(model, "sgd", lr=0.1)
+        for _ in range(2):
+            model(xb.to_tensor(np.random.randn(3, 4).astype("float32"))).square().sum().backward()
+            xb.train.step(optimizer)
+        weights = xb.to_numpy(xb.dist.all_gather(xb.unwrap(model).linear.weight.detach()))
+        assert (weights[:4] == weights[4:]).all()
+    """
+    script = write(translated(samples.buffers)[0] / "job" / "job.py", source)
+    done = run("-m", "xbackend", "run", "-n", 2, script, XBACKEND="paddle")
+    assert done.code == 0, done.output
 
 
 def test_a_copy_can_be_moved_to_another_dtype(translated, on_paddle):

@@ -105,7 +105,7 @@ class Arguments:
         for name, parameter in self._signature.parameters.items():
             usual = _as_default(parameter.default)
             default = () if parameter.default is parameter.empty else (usual,)
-            absent = {"VAR_POSITIONAL": [], "VAR_KEYWORD": {}}.get(parameter.kind.name, usual)
+            absent: Any = {"VAR_POSITIONAL": [], "VAR_KEYWORD": {}}.get(parameter.kind.name, usual)
             described.append(Argument(name, parameter.kind.name, default, given.get(name, absent)))
         return described
 

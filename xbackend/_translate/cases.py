@@ -116,7 +116,7 @@ def choose_cases(
     """Return the cases: a small batch, sizes of 1, larger sizes, and the example itself."""
     first = list(example)[:1]
     small = {name: [size] for name, size in example.items()}
-    small |= {name: [n for n in (3, 2, 4) if n != example[name]] + small[name] for name in first}
+    small |= {name: [n for n in (2, 3, 4) if n != example[name]] + small[name] for name in first}
     larger = {
         name: [size + step for step in (i + 1, 2, 3, 4, 8, 16, 32, size, -1, 0) if size + step > 0]
         for i, (name, size) in enumerate(example.items())

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
+import gc
 import json
 import os
 import subprocess
@@ -22,6 +24,7 @@ _PROGRAM = f"import sys; from {__name__} import serve; serve(*sys.argv[1:])"
 def check_in_child(target: str, folder: Path, answers: Answers) -> Verdict:
     """Hold the source in `folder` to `answers`, on the backend `target`."""
     (folder / ANSWERS).write_bytes(answers.encode())
+    _return_free_memory()
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     done = subprocess.run(
         [sys.executable, "-c", _PROGRAM, target, str(folder)],
@@ -39,6 +42,13 @@ def check_in_child(target: str, folder: Path, answers: Answers) -> Verdict:
     verdict = Verdict(**json.loads((folder / _VERDICT).read_bytes()))
     (folder / _VERDICT).unlink()
     return verdict
+
+
+def _return_free_memory() -> None:
+    """glibc keeps the memory that the gradients took, and the child needs as much."""
+    gc.collect()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def serve(target: str, directory: str) -> None:

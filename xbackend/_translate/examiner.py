@@ -71,7 +71,9 @@ class Examiner:
             inputs = self._inputs(case)
             with ExitStack() as stack:
                 stack.enter_context(subject.drawing(NOISE))
-                if not turn:
+                if turn:  # Code may also ask whether gradients are on.
+                    stack.enter_context(self._hooks.xb_no_grad())
+                else:
                     self._watch(stack, seen["layer"])
                 outputs = self._leaves(self._call(subject.model, inputs))
                 again = " of the second call" if turn else ""
@@ -135,11 +137,15 @@ class Examiner:
         tensors = {name: held[name] for name in self._answers.trainable}
         for index in self._tracked if case.gradients == "all" else ():
             tensors[f"the argument {self._answers.labels[index]}"] = inputs[index]
-        gradients = self._subject.gradients(losses, list(tensors.values()))
-        seen = {}
-        for gradient, (name, tensor) in zip(gradients, tensors.items(), strict=True):
-            if gradient is not None:
-                seen[name] = summarise(self._read(name, gradient), "")
-            elif name not in held:  # Unlike an optimizer, a caller sees no difference from zeros.
-                seen[name] = summarise(np.zeros(tuple(tensor.shape), "float32"), "")
+        # Unlike an optimizer, a caller sees no difference between no gradient and zeros.
+        seen = {
+            name: summarise(np.zeros(tuple(tensor.shape), "float32"), "")
+            for name, tensor in tensors.items()
+            if name not in held
+        }
+
+        def see(name: str, gradient: Any) -> None:
+            seen[name] = summarise(self._read(name, gradient), "")
+
+        self._subject.gradients(losses, tensors, see)
         return seen

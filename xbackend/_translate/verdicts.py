@@ -75,7 +75,7 @@ def _narrow_pass(
     doubtful = []
     for index, seen in _observe(runtime, folder, answers, range(len(answers.cases)), False):
         case, expected = answers.cases[index], answers.narrow[index]
-        gaps = list(_gaps(expected, seen))
+        gaps = list(_gaps(expected, seen, answers))
         for gap in gaps:
             if gap.kind != "layer":
                 verdict.errors[f"{gap.kind}s"] = max(verdict.errors[f"{gap.kind}s"], gap.error)
@@ -91,13 +91,13 @@ def _narrow_pass(
 
 def _excuse(answers: Answers, index: int) -> float:
     """Return how far out of tolerance rounding alone may take a case."""
-    own = _gaps(answers.wide[index], answers.narrow[index])
+    own = _gaps(answers.wide[index], answers.narrow[index], answers)
     return max(_EXCUSED, *(_SHAKY * gap.error / _TOLERANCES[gap.kind] for gap in own), 0)
 
 
 def _wide_pass(runtime: Runtime, folder: Path, answers: Answers, indices: list[int]) -> None:
     for index, seen in _observe(runtime, folder, answers, indices, True):
-        gaps = list(_gaps(answers.wide[index], seen))
+        gaps = list(_gaps(answers.wide[index], seen, answers))
         if failure := _failure(answers.cases[index], gaps, _WIDE):
             raise _MisfitError(f"{failure} That is in float64, so it is not rounding.")
 
@@ -135,8 +135,8 @@ def _compare_tensors(runtime: Runtime, answers: Answers, tensors: dict[str, Any]
         raise _MisfitError(f"Only one of the two would train {', '.join(odd)}.")
 
 
-def _gaps(expected: Observed, seen: Observed) -> Iterator[_Gap]:
-    floors = _gradient_floors(expected["gradient"])
+def _gaps(expected: Observed, seen: Observed, answers: Answers) -> Iterator[_Gap]:
+    floors = _gradient_floors(expected["gradient"], answers)
     for kind, table in expected.items():
         for name in {**table, **seen[kind]}:
             want, got = table.get(name), seen[kind].get(name)
@@ -151,14 +151,21 @@ def _gaps(expected: Observed, seen: Observed) -> Iterator[_Gap]:
             yield _Gap(kind, name, want.distance(got) / (max(want.norm, least) or 1), mismatch)
 
 
-def _gradient_floors(gradients: dict[str, Summary]) -> dict[str, float]:
-    """A gradient that should be zero is all rounding, so it is measured against its neighbours."""
+def _gradient_floors(gradients: dict[str, Summary], answers: Answers) -> dict[str, float]:
+    """A gradient that should be zero is all rounding, so it is measured against related ones."""
     by_layer: dict[str, float] = collections.defaultdict(float)
-    for name, summary in gradients.items():
-        layer = name.rpartition(".")[0]
-        by_layer[layer] = max(by_layer[layer], summary.norm)
-    overall = max(1e-4 * max(by_layer.values(), default=0), _TINY**1.5)
-    return {name: max(1e-2 * by_layer[name.rpartition(".")[0]], overall) for name in gradients}
+    for observed in answers.narrow:  # Attention to one key, say, has no gradient in that case only.
+        largest = _largest(observed["gradient"])
+        for name, summary in observed["gradient"].items():
+            layer = name.rpartition(".")[0]
+            by_layer[layer] = max(by_layer[layer], summary.norm / largest)
+    shares = {name: max(1e-2 * by_layer[name.rpartition(".")[0]], 1e-4) for name in gradients}
+    largest = _largest(gradients)
+    return {name: share * largest for name, share in shares.items()}
+
+
+def _largest(gradients: dict[str, Summary]) -> float:
+    return max([_TINY, *(summary.norm for summary in gradients.values())])
 
 
 def _failure(case: Case, gaps: list[_Gap], slack: float) -> str | None:

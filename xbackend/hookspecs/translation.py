@@ -6,7 +6,7 @@ can turn a graph into source for its framework. The two never have to share a pr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -74,11 +74,10 @@ class Subject(Protocol):
     def drawing(self, noise: Noise) -> AbstractContextManager[Any]:
         """Return a context in which the model's random numbers come from `noise`."""
 
-    def gradients(self, losses: list[Any], tensors: list[Any]) -> Iterator[Any]:
-        """Yield the gradients of the sum of `losses`; None for a tensor that it does not use.
-
-        Each is valid until the next is asked for.
-        """
+    def gradients(
+        self, losses: list[Any], tensors: Mapping[str, Any], see: Callable[[str, Any], None]
+    ) -> None:
+        """Hand `see` the gradient of the sum of `losses` for each tensor that has one."""
 
 
 class CaptureHooks(Protocol):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
@@ -103,10 +103,22 @@ class _Translated:
             for layer in layers:
                 del layer.forward
 
-    def gradients(self, losses: list[Any], tensors: list[Any]) -> Iterator[Any]:
-        losses = [loss for loss in losses if not loss.stop_gradient]
-        if losses:
-            paddle.autograd.backward(losses)
-        for tensor in tensors:
-            yield tensor.grad
-            tensor.clear_gradient(False)
+    def gradients(
+        self, losses: list[Any], tensors: Mapping[str, Any], see: Callable[[str, Any], None]
+    ) -> None:
+        arrived: list[str] = []
+
+        def hand_over(*latest: str) -> None:
+            # Each gradient goes as soon as the next arrives, so that they never all take memory.
+            for name in arrived:
+                if tensors[name].grad is not None:
+                    see(name, tensors[name].grad)
+                tensors[name].clear_gradient(False)
+            arrived[:] = latest
+
+        with ExitStack() as stack:
+            for name, tensor in tensors.items():
+                stack.callback(tensor.register_hook(lambda _, name=name: hand_over(name)).remove)
+            if losses := [loss for loss in losses if not loss.stop_gradient]:
+                paddle.autograd.backward(losses)
+        hand_over()

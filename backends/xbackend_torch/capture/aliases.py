@@ -37,13 +37,13 @@ class Memory:
 
 
 class View(NamedTuple):
-    """How a view was taken: from the argument `key`, as the result at `index` if there are many."""
+    """How a view was taken: from the argument `key`, and which of several results it is."""
 
     base: Handle
     operator: Any
     arguments: dict[str, Any]
     key: str
-    index: int | None
+    position: int | None
     keeps_gradient: bool
 
 
@@ -71,7 +71,7 @@ Apply = Callable[..., Any]
 def take(view: View, base: Handle, apply: Apply) -> Handle:
     """Take a view again, from another base."""
     results = apply(view.operator, **{**view.arguments, view.key: base})
-    result: Handle = results if view.index is None else results[view.index]
+    result: Handle = results if view.position is None else results[view.position]
     return result
 
 

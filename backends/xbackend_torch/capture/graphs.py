@@ -44,6 +44,7 @@ def capture(
 ) -> Capture:
     """Return the graph of `model`, or say everything that the target cannot run."""
     tree = LayerTree(model)
+    tree.find_pinned_modes(model)
     with private.no_fast_paths():
         traces = {mode: export(model, tree, example, free, mode) for mode in (True, False)}
     notes = traces[True].notes + traces[False].notes

@@ -32,6 +32,7 @@ _HOOK_SETTERS = (
 _RESEEDING = torch.random.manual_seed.__code__
 _CLOCKS = (time.time, time.time_ns)
 _USE_TORCH = "It would be frozen at one value. Draw with torch.rand and its kin, without a branch."
+_NO_BUFFER = "forward changes {}, which is no buffer. Use register_buffer for such a tensor."
 _NO_HOOKS = "The translation would not run it. Remove it, and register it on the translated model."
 
 
@@ -39,8 +40,8 @@ def vet(model: Any, examples: Sequence[tuple[bool, Example]]) -> list[Exception 
     """Run each example, and raise if the model does anything that a graph cannot hold."""
     _refuse([*_hooks(model), *_untied(model)])
     errors: list[Exception | None] = []
-    for training in (True, False):
-        with Snapshot(model, protect=True) as snapshot:
+    with Snapshot(model, protect=True) as snapshot, torch.enable_grad(), private.no_fast_paths():
+        for training in (True, False):
             model.train(training)
             _refuse(
                 [
@@ -49,10 +50,10 @@ def vet(model: Any, examples: Sequence[tuple[bool, Example]]) -> list[Exception 
                     for place, _ in snapshot.written()
                 ]
             )
-    with Snapshot(model), torch.enable_grad(), private.no_fast_paths():
         for training, example in examples:
             model.train(training)
             errors.append(_run(model, example))
+        _refuse([_NO_BUFFER.format(place) for place, _ in snapshot.written()])
     return errors
 
 
@@ -76,7 +77,7 @@ def _watched(model: Any, example: Example, inputs: list[Any]) -> Exception | Non
     problems: list[str] = []
     before = random.getstate(), repr(np.random.get_state())
     buffers = set(map(id, model.buffers()))
-    with Snapshot(model, protect=True) as snapshot, warnings.catch_warnings():
+    with Snapshot(model) as snapshot, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             with _profiled(problems, snapshot):
@@ -84,12 +85,7 @@ def _watched(model: Any, example: Example, inputs: list[Any]) -> Exception | Non
         except Exception as error:
             return error
         problems += filter(None, map(_state_problem, snapshot.changes()))
-        problems += [
-            f"forward changes {place}, which is no buffer. Use register_buffer for a tensor that "
-            "forward updates."
-            for place, tensor in snapshot.written()
-            if id(tensor) not in buffers
-        ]
+        problems += [_NO_BUFFER.format(p) for p, x in snapshot.written() if id(x) not in buffers]
     if not problems and random.getstate() != before[0]:
         problems.append(f"forward uses Python's random numbers. {_USE_TORCH}")
     if repr(np.random.get_state()) != before[1]:

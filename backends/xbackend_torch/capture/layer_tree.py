@@ -59,8 +59,11 @@ class LayerTree:
         self.values: dict[Stored, Any] = {}
         self._stored: dict[int, Stored] = {}
         self.root = self._describe(model, "", ())
+
+    def find_pinned_modes(self, model: Any) -> None:
+        """Note the layers whose mode does not follow the model's."""
         modes = []
-        with Snapshot(model, protect=True):
+        with Snapshot(model):
             for training in (True, False):
                 model.train(training)
                 modes.append([module.training for _, module in self.modules.values()])

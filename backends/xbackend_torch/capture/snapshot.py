@@ -21,7 +21,7 @@ _ABSENT = object()
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _OPAQUE = (*_ATOMS, types.ModuleType, logging.Logger, logging.Handler, contextlib.ContextDecorator)
 _TRUSTED = {"torch", "builtins", "typing", "abc", "enum", "xbackend", "xbackend_torch"}
-_ITERATORS = (
+_ITERATORS: tuple[type, ...] = (
     types.GeneratorType,
     itertools.count,
     itertools.cycle,
@@ -70,6 +70,7 @@ class Snapshot:
         self._seen: dict[int, Any] = {}
         self._watches: list[_Watch] = []
         self._tensors: list[_Tensor] = []
+        self._parameter_tables: list[dict[str, Any]] = []
         self._pending = collections.deque([("model", model)])
         while self._pending:
             place, thing = self._pending.popleft()
@@ -79,21 +80,34 @@ class Snapshot:
 
     def __enter__(self) -> Snapshot:
         for _, tensor, data, _ in self._tensors:
-            if self._protect or not (isinstance(tensor, nn.Parameter) and tensor.is_cpu):
-                tensor.data = data.to("cpu", copy=True)
+            if tensor.is_cpu and (self._protect or not isinstance(tensor, nn.Parameter)):
+                tensor.data = data.clone()
+        self.convert(torch.Tensor.cpu)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def convert(self, function: Callable[[Any], Any]) -> None:
+        """Replace each tensor's data by `function` of it, until the context ends."""
+        # A parameter gets a stand-in: data of another kind would cut it off from DDP's reducer.
+        stand_ins: dict[int, Any] = {}
+        for table in self._parameter_tables:
+            for name, old in table.items():
+                if old is not None and id(old) not in stand_ins:
+                    new = function(data := old.data)
+                    stand_ins[id(old)] = (
+                        old if new is data else nn.Parameter(new, old.requires_grad)
+                    )
+                table[name] = stand_ins.get(id(old))
+        for each in self._tensors:
+            if not isinstance(each.tensor, nn.Parameter):
+                each.tensor.data = function(each.tensor.data)
+
+    def __exit__(self, *error: object) -> None:
         for watch in self._watches:
             watch.restore()
         for _, tensor, data, requires_grad in self._tensors:
             tensor.data = data
             if tensor.is_leaf:
                 tensor.requires_grad_(requires_grad)
-
-    def tensors(self) -> Iterator[Any]:
-        """Yield every tensor that was found."""
-        return (each.tensor for each in self._tensors)
 
     def changes(self) -> list[Change]:
         """Return the Python values that have changed."""
@@ -102,7 +116,7 @@ class Snapshot:
     def written(self) -> Iterator[tuple[str, Any]]:
         """Yield the tensors that have other values, or are no longer as trainable as they were."""
         for place, tensor, data, requires_grad in self._tensors:
-            if tensor.requires_grad != requires_grad or not _same_values(tensor.data, data.cpu()):
+            if tensor.requires_grad != requires_grad or not _same_values(tensor.data, data):
                 yield place, tensor
 
     def _open(self, place: str, thing: Any) -> None:
@@ -127,6 +141,7 @@ class Snapshot:
 
     def _object(self, place: str, thing: Any) -> None:
         if isinstance(thing, nn.Module):
+            self._parameter_tables.append(vars(thing)["_parameters"])
             for name in ("_modules", "_parameters", "_buffers"):
                 table = vars(thing)[name]
                 self._seen[id(table)] = table
@@ -242,7 +257,7 @@ class Snapshot:
             return True
         else:
             return False
-        before = read()
+        before: Any = read()
 
         def changes() -> list[Change]:
             return [] if _equal(before, read()) else [Change(place, thing, thing)]
@@ -280,4 +295,7 @@ def _equal(old: Any, new: Any) -> bool:
 def _same_values(first: Any, second: Any) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
+    if first.data_ptr() == second.data_ptr():
+        return True
+    first, second = first.cpu(), second.cpu()
     return torch.equal(first, second) or bool(torch.isclose(first, second, 0, 0, True).all())

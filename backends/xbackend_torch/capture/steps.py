@@ -161,12 +161,19 @@ class Steps:
                 "forward uses a tensor that needs a gradient and is no parameter of the model. "
                 "Register it, and keep layers in an nn.ModuleList, not in a list"
             )
-        with private.real_tensors():
-            stored = self._tree.constant(self._calls[-1].layer, tensor)
+        fake = self._trace.fake_mode.from_tensor(tensor, static_shapes=True)
         memory = Memory(read_only="a tensor that is Python state. Register it as a buffer")
-        return Handle(
-            stored, self._trace.fake_mode.from_tensor(tensor, static_shapes=True), False, memory
-        )
+        with private.real_tensors():
+            if tensor.numel() > 1:
+                return Handle(
+                    self._tree.constant(self._calls[-1].layer, tensor), fake, False, memory
+                )
+            written = {
+                "size": [*tensor.shape],
+                "fill_value": tensor.item() if tensor.numel() else 0,
+            }
+        full = self._emit("aten.full.default", {**written, "dtype": dtype_name(tensor.dtype)}, fake)
+        return Handle(full.value, fake, False, memory)
 
     def _node(self, target: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         target = STANDS_FOR.get(target, target)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -38,9 +38,7 @@ def examined(model: Any, wide: bool) -> Iterator[Subject]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         if wide:
-            for tensor in snapshot.tensors():
-                if tensor.dtype == torch.float32:
-                    tensor.data = tensor.data.double()
+            snapshot.convert(lambda data: data.double() if data.dtype == torch.float32 else data)
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64)
             stack.enter_context(_Widened())
@@ -84,11 +82,15 @@ class _Original:
     def drawing(self, noise: Noise) -> AbstractContextManager[Any]:
         return _Drawing(noise)
 
-    def gradients(self, losses: list[Any], tensors: list[Any]) -> Iterator[Any]:
+    def gradients(
+        self, losses: list[Any], tensors: Mapping[str, Any], see: Callable[[str, Any], None]
+    ) -> None:
         losses = [loss for loss in losses if loss.requires_grad]
-        if not (losses and tensors):
-            return iter([None] * len(tensors))
-        return iter(torch.autograd.grad(losses, tensors, allow_unused=True))
+        if losses and tensors:
+            found = torch.autograd.grad(losses, [*tensors.values()], allow_unused=True)
+            for name, gradient in zip(tensors, found, strict=True):
+                if gradient is not None:
+                    see(name, gradient)
 
 
 class _Widened(torch.overrides.TorchFunctionMode):
@@ -112,7 +114,14 @@ class _Drawing(private.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         draw = _DRAWS.get(func.overloadpacket.__name__.partition("_")[0])
-        if draw is not None:
+        if func is torch.ops.aten.rrelu_with_noise.default:
+            given = operators.bound(func, args, kwargs or {})
+            if given["training"]:
+                slopes = torch.from_numpy(self._noise.uniform(result.shape))
+                slopes = given["lower"] + (given["upper"] - given["lower"]) * slopes
+                given["noise"].copy_(torch.where(given["self"] > 0, 1, slopes))
+                result.copy_(given["self"] * given["noise"])
+        elif draw is not None:
             result.copy_(
                 draw(
                     lambda: torch.from_numpy(self._noise.uniform(result.shape)),
