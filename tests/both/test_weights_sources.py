@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import pickle
 import re
 
 import ml_dtypes
@@ -108,6 +109,14 @@ def test_a_whole_pickled_model_gives_its_state_dict(zipped, protocol, original, 
         assert list(stored) == list(model.state_dict())
         np.testing.assert_equal(dict(stored), arrays_of(model))
     xbackend.load_weights(ported, path, key="model.0")
+    assert_ported(ported, original)
+
+
+@pytest.mark.filterwarnings("ignore:Passed over")
+def test_a_whole_pickled_paddle_layer_gives_its_state_dict(original, ported, tmp_path):
+    ported.register_buffer("cache", paddle.ones([2]), persistable=False)
+    (tmp_path / "whole").write_bytes(pickle.dumps(ported))
+    xbackend.load_weights(original, tmp_path / "whole")
     assert_ported(ported, original)
 
 

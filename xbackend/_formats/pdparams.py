@@ -46,10 +46,21 @@ _ALLOWED = PLAIN_DATA | table(
 
 
 def read(file: OpenFile) -> Contents:
-    reader = PickleReader(file, _ALLOWED)
+    from_paddle = False
+
+    def pickled_tensor(array: object, dtype: object, *rest: object) -> object:
+        """Stand in for what `pickle.dump` writes for a tensor, as it does inside a whole layer."""
+        nonlocal from_paddle
+        from_paddle = True
+        if isinstance(array, LazyArray) and isinstance(dtype, str) and dtype in dtypes.NAMES:
+            true = dtype_named(dtype)
+            return array.reinterpreted(true) if true.itemsize == array.dtype.itemsize else array
+        return array
+
+    rebuild = Allowed("paddle.base.dygraph.math_op_patch._rebuild_tensor", pickled_tensor)
+    reader = PickleReader(file, _ALLOWED | table(rebuild))
     root, passed_over = reader.load(), list(reader.passed_over)
     groups = [node for _, node in containers(root) if isinstance(node, dict)]
-    from_paddle = False
     for group in groups:
         from_paddle |= _NAMES in group or _SPLITS in group
         _join_splits(group)

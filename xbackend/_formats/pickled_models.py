@@ -32,11 +32,18 @@ def open_up(contents: Contents) -> None:
     contents.passed_over = [name for name in contents.passed_over if name not in reader.classes]
 
 
+def _tables(layer: Foreign) -> list[Any]:
+    """Return what should be a layer's parameters, buffers and children, in torch or in Paddle."""
+    own = layer.attributes
+    return [
+        own.get("_parameters"),
+        own.get("_buffers"),
+        own.get("_modules", own.get("_sub_layers")),
+    ]
+
+
 def _is_model(node: object) -> bool:
-    tables = ("_parameters", "_buffers", "_modules")
-    return isinstance(node, Foreign) and all(
-        isinstance(node.attributes.get(table), dict) for table in tables
-    )
+    return isinstance(node, Foreign) and all(isinstance(table, dict) for table in _tables(node))
 
 
 class _StateDicts:
@@ -70,12 +77,13 @@ class _StateDicts:
         self.classes.add(layer.name)
         attributes = layer.attributes
         fleeting = attributes.get("_non_persistent_buffers_set")
+        fleeting = fleeting or attributes.get("_non_persistable_buffer_names_set")
         fleeting = fleeting if isinstance(fleeting, list) else []
         self.count(fleeting)
         left_out = {name for name in fleeting if isinstance(name, str)}
-        for table in ("_parameters", "_buffers", "_modules"):
-            self.count(attributes[table], prefix)
-            for name, value in attributes[table].items():
+        for table in _tables(layer):
+            self.count(table, prefix)
+            for name, value in table.items():
                 if not isinstance(name, str):
                     continue
                 if _is_model(value):
