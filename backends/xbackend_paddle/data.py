@@ -95,11 +95,8 @@ def xb_dataset_parts(dataset: Any) -> DatasetParts | None:
         return DatasetParts(dataset.tensors, zipped=True)
     if read is io.Subset.__getitem__:
         return DatasetParts([dataset.dataset], indices=dataset.indices)
-    if read is io.ConcatDataset.__getitem__:
-        return DatasetParts(dataset.datasets)
-    if read is io.ComposeDataset.__getitem__:
-        return DatasetParts(dataset.datasets)
-    return None
+    is_joined = read in (io.ConcatDataset.__getitem__, io.ComposeDataset.__getitem__)
+    return DatasetParts(dataset.datasets) if is_joined else None
 
 
 @hookimpl

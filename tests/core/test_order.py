@@ -8,6 +8,7 @@ import pytest
 
 import xbackend
 from xbackend._base.seeds import digest, generator_seeds
+from xbackend._data.fingerprints import extend
 from xbackend._data.order import permutation
 
 
@@ -17,6 +18,13 @@ def test_golden_values():
     assert generator_seeds(digest("samples", 1, 2), 3) == (1883634364, 2448629427, 3051047220)
     assert permutation(10, 0, 0).tolist() == [5, 0, 7, 2, 1, 3, 6, 8, 4, 9]
     assert permutation(100_000, 7, 3)[-4:].tolist() == [86906, 46061, 22733, 60063]
+
+
+def test_a_streams_fingerprint_is_a_stored_format():
+    item = {"x": np.arange(999, dtype="<i4"), "y": [1, 2.5, True] * 20, "z": ("é" * 3000, b"\0")}
+    assert extend(None, 0, item) == 3718071239
+    for url in ("/here/0.tar", "https://example.org/there/0.tar?token=1"):
+        assert extend(None, 7, {"__key__": "a", "__url__": url, "jpg": url}) == 240792751
 
 
 def test_the_order_follows_its_description():
