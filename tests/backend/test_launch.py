@@ -65,6 +65,22 @@ def launch(function, n=2):
     return xbackend.launch(function, n, backend=os.environ["XBACKEND"])
 
 
+def test_a_model_can_be_sent_trained_and_returned():
+    xb = xbackend.get()
+    model = sys.modules[xb.name].nn.Linear(1, 1)
+    before = xb.to_numpy(model.bias)
+
+    def train(model):
+        optimizer = xb.train.optimizer(model, "sgd", lr=1.0)
+        model(xb.to_tensor([[0.0]])).sum().backward()
+        xb.train.step(optimizer)
+        return model
+
+    (returned,) = xbackend.launch(train, 1, args=(model,))
+    assert xb.to_numpy(train(returned).bias) == pytest.approx(before - 2)
+    assert xb.to_numpy(model.bias) == before
+
+
 def test_the_cause_is_raised_rather_than_its_echo():
     def work():
         if xbackend.topology().rank == 0:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from xbackend._base.errors import ExecutionError, InvalidTypeError, UnavailableError, describe_error
+from xbackend._plugins.registry import tensor_owner
 
 CALL = "call"
 
@@ -24,8 +26,17 @@ def pickled(name: str, value: object) -> bytes:
             "launch needs cloudpickle, from xbackend's `launch` extra: "
             f"pip install cloudpickle ({error})"
         ) from error
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            owner = tensor_owner(type(obj))
+            own_way = owner and owner.hooks.xb_reduce_tensor(tensor=obj)
+            return own_way or super().reducer_override(obj)
+
+    stream = io.BytesIO()
     try:
-        return bytes(cloudpickle.dumps(value))
+        Pickler(stream).dump(value)
+        return stream.getvalue()
     except Exception as error:
         raise InvalidTypeError(
             f"launch cannot send {name} to another process: it, or something that it refers to, "
