@@ -28,6 +28,12 @@ OTHER_NORMS = (
     getattr(paddle.nn, "RMSNorm", paddle.nn.LayerNorm),
 )
 
+# Paddle holds its dynamic mode in a local of the thread that imported it. If that thread ends, as a
+# Ray Tune trial's does, the whole process falls back to static graphs, and the next trial crashes.
+_DYNAMIC_MODE = getattr(
+    paddle.base.framework.global_var, "_functional_dygraph_context_manager", None
+)
+
 _reducers: dict[int, list[Any]] = {}
 
 
