@@ -61,7 +61,8 @@ def _place(shape: Any, mesh: Any, placements: Any) -> tuple[tuple[int, ...], int
 
 @hookimpl
 def xb_digest(tensor: Any) -> str | None:
-    if tensor.is_cpu or tensor.is_mps or tensor.is_complex():  # mps has no float64
+    # mps has no float64.
+    if tensor.is_cpu or tensor.is_mps or tensor.is_complex() or _is_spread(type(tensor)):
         return None
     flat = tensor.detach().reshape(-1)
     ramp = torch.arange(1, min(len(flat), _RUN) + 1, dtype=torch.float64, device=flat.device)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import xbackend
-from small_job import build, step
+from small_job import SAMPLES, build, step
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -19,6 +19,18 @@ def test_rng_state_version_1():
     xb.set_rng_state(sample["state"])
     framework = __import__(xb.name)
     assert [random.random(), np.random.randn(), float(framework.rand([]))] == sample["draws"]
+
+
+@pytest.mark.parametrize("writer", ["torch", "paddle"])
+def test_job_checkpoint_version_2(writer):
+    """Two ranks wrote it: torch's under fsdp, Paddle's under ddp. See fixtures/job-v2/make.py."""
+    xb = xbackend.get()
+    job = build(xb)
+    restored = xbackend.Checkpoints(xb, FIXTURES / "job-v2" / writer).restore(job, step="best")
+    assert (restored.step, restored.exact) == (3, False)
+    assert job["metrics"].compute() == pytest.approx(restored.extra["metrics"])
+    losses = [step(xb, job, xb.to_tensor(SAMPLES)) for _ in range(4)]
+    assert losses == pytest.approx(restored.extra["next"], abs=1e-5)
 
 
 @pytest.mark.parametrize("writer", ["torch", "paddle"])

@@ -4,14 +4,16 @@ It restores SOURCE if there is one and saves that again as step 1; it then train
 """
 
 import importlib
+import os
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 
 import xbackend
 
 
-def build(xb, strategy, width):
+def build(xb, strategy, width, *, is_empty=False):
     """Sizes are odd, so that shards are uneven. At a width of 1026 Paddle slices the matrices."""
     nn = importlib.import_module(xb.name).nn
     is_torch = xb.name == "torch"
@@ -33,7 +35,9 @@ def build(xb, strategy, width):
             y = self.attention(x, x, x)
             return self.last(self.norm(x + (y[0] if is_torch else y)))
 
-    model = xb.train.wrap(Model(), strategy)
+    with sys.modules["torch"].device("meta") if is_empty and is_torch else nullcontext():
+        model = Model()
+    model = xb.train.wrap(model, strategy)
     optimizer = xb.train.optimizer(model, "adamw", lr=1e-4, eps=1e-4, no_decay=["bias"])
     return {"model": model, "optimizer": optimizer}
 
@@ -62,7 +66,8 @@ def assert_same_arrays(first, second):
 def main(strategy, width, source, target):
     xb = xbackend.get()
     xb.setup(seed=0, timeout=200)
-    job, checkpoints = build(xb, strategy, width), xbackend.Checkpoints(xb, target)
+    job = build(xb, strategy, width, is_empty=os.path.exists(source))
+    checkpoints = xbackend.Checkpoints(xb, target)
     if xbackend.Checkpoints(xb, source).restore(job):
         checkpoints.save(1, job, wait=False)
     step(xb, job, width)

@@ -9,9 +9,10 @@ import xbackend
 SAMPLES = np.sin(np.arange(40, dtype="float32")).reshape(10, 4)
 
 
-def build(xb):
+def build(xb, strategy=None):
     nn = importlib.import_module(xb.name).nn
     model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 2))
+    model = xb.train.wrap(model, strategy) if strategy else model
     groups = [{"params": "^3", "lr_scale": 0.5}]
     return {
         "model": model,
@@ -21,8 +22,9 @@ def build(xb):
     }
 
 
-def step(xb, job):
-    loss = ((job["model"](next(xbackend.repeat(job["loader"]))) - 1) ** 2).mean()
+def step(xb, job, batch=None):
+    batch = next(xbackend.repeat(job["loader"])) if batch is None else batch
+    loss = ((job["model"](batch) - 1) ** 2).mean()
     loss.backward()
     xb.train.step(job["optimizer"])
     job["metrics"].update({"loss": loss})

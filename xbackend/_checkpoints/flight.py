@@ -38,6 +38,7 @@ class Flight:
     def run(self) -> None:
         """Write and commit now. Collective."""
         self._ranks.each(self._write)
+        self._deadline = time.monotonic() + self._ranks.timeout
         self._warn(self._ranks.on_main(self._commit))
 
     def start(self) -> None:

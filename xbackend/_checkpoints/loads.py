@@ -18,7 +18,7 @@ from xbackend._checkpoints.objects import EXTRA, RESERVED, RNG, Objects
 from xbackend._checkpoints.optimizers import OptimizerLoad
 from xbackend._checkpoints.shards import OpenModel
 from xbackend._checkpoints.stateful import Change, prepare_stateful, tentatively
-from xbackend._checkpoints.values import attach, path_of, preload, unread, warn_of_layout
+from xbackend._checkpoints.values import attach, path_of, unread, warn_of_layout
 from xbackend._dist.ranks import Ranks
 from xbackend._storage import Checkpoint, CorruptCheckpointError, Search
 from xbackend._storage.faults import MovedError
@@ -76,7 +76,7 @@ def open_together(
     while (choice := ranks.on_main(choose)) is not None:
         faults = [fault for fault in ranks.gather(verify) if fault is not None]
         if not faults:
-            search.accept(opened[0])
+            ranks.on_main(lambda: search.accept(opened[0]))  # A warning may be set to raise.
             return opened[0]
         if all(faults) and ranks.rank == 0:
             search.reject(opened[0].step, faults[0])
@@ -120,8 +120,6 @@ class Load:
         self._has_frozen = any(load.has_frozen for load in self._models.values())
         self._changes = []
         for name, load in self._models.items():
-            for _, values in load.pairs:
-                preload(checkpoint, values)
             for key, state in load.extra_states.items():
                 layer, path = (
                     models[name].plan.extra_state[key],

@@ -11,7 +11,7 @@ from xbackend._base.dtypes import dtype_named
 from xbackend._base.errors import InvalidValueError, UnsupportedError
 from xbackend._checkpoints.frozen import Held
 from xbackend._checkpoints.shards import OpenModel, zeros
-from xbackend._checkpoints.values import attach, detach, path_of, unread
+from xbackend._checkpoints.values import attach, detach, path_of, preload, unread
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._model.tree import named_layers
 from xbackend._storage import Checkpoint, Entry
@@ -98,6 +98,7 @@ class ModelLoad:
                 if id(tensor) not in taken:
                     taken.add(id(tensor))
                     self.pairs.append(model.own_part(tensor, tensor, part))
+                    preload(checkpoint, part, self.pairs[-1][1])
         self.extra_states = self._extra_states(plan, state["extra_state"])
 
     def check_frozen(self, name: str, digests: dict[tuple[str, str], str]) -> None:

@@ -241,7 +241,8 @@ class OptimizerLoad:
                     natives[moment] = weight.to_native(self._moment(route, keys, moment))
             values = {moment: natives[moment][index] for moment in record["moments"]}
             for value in values.values():  # A moment is sharded as its parameter is.
-                preload(self._checkpoint, model.own_part(part.parameter, part.parameter, value)[1])
+                _, own = model.own_part(part.parameter, part.parameter, value)
+                preload(self._checkpoint, value, own)
             self._values.append((model, part.parameter, values))
             dtypes = {moment: dtype_name(value.dtype) for moment, value in values.items()}
             self._entries.append(

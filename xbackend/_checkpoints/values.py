@@ -33,14 +33,14 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
-def preload(checkpoint: Checkpoint, array: LazyArray) -> None:
-    """Read an array once if reading it could still fail, so that it fails before any change.
+def preload(checkpoint: Checkpoint, array: LazyArray, own: LazyArray) -> None:
+    """Read a rank's `own` part of an array now, before any change, if that could still fail.
 
     A local checkpoint's own arrays are in files that are open already. What comes over the network
     is kept on the local disk.
     """
     if isinstance(checkpoint.folder, Url) or not isinstance(array, (StoredArray, TiledArray)):
-        array.values()
+        own.values()
 
 
 def checksum(array: LazyArray) -> int:

@@ -99,7 +99,9 @@ class LocalDraft(Draft):
         work_folder.make_directory(self._directory)
         steps.check_target(self._directory, self.step)
         work_folder.remove_leftovers(self._directory)  # First, as they may be what fills the disk.
-        self._held.enter_context(work_folder.locked(self.work))
+        self._held.enter_context(work_folder.lock(self.work))
+        self._held.callback(work_folder.remove, self.work)
+        self.work.mkdir()
         self._staged.mkdir()
 
     def is_open(self) -> bool:

@@ -12,6 +12,7 @@ from xbackend._base.errors import InvalidValueError, NotFoundError
 from xbackend._formats.blobs import Blob, OpenFile
 from xbackend._formats.urls import Url
 from xbackend._storage.faults import CorruptCheckpointError, MovedError, RefusedCheckpointError
+from xbackend._storage.manifest import NAME
 
 _MAX_OPEN_FILES = 200  # Of a usual limit of 1,024, or 256 on macOS.
 _BLOCK_BYTES = 8 << 20
@@ -22,12 +23,18 @@ class LocalFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._identity = _identity(path)
+        self._identity, self._manifest = _identity(path), _manifest_in(path)
         self._opened = 0
 
     def require_unmoved(self) -> None:
         """Raise unless the folder is still the one that was first seen."""
-        if self._identity is None or _identity(self.path) != self._identity:
+        if (identity := _identity(self.path)) is not None and identity == self._identity:
+            return
+        # Its time of change also moves with a chmod, or as NFS catches up with a rename.
+        self._identity = (
+            identity if self._manifest and _manifest_in(self.path) == self._manifest else None
+        )
+        if self._identity is None:
             raise MovedError(
                 f"{self.path} was replaced or deleted while it was being read. Give each job a "
                 "directory of its own."
@@ -112,6 +119,13 @@ class _RemoteFile(Blob):
 def _require_size(path: Path | Url, found: int, written: int) -> None:
     if found != written:
         raise CorruptCheckpointError(f"{path} has {found} bytes; {written} were written.")
+
+
+def _manifest_in(folder: Path) -> bytes | None:
+    try:
+        return (folder / NAME).read_bytes()
+    except OSError:
+        return None
 
 
 def _identity(folder: Path) -> tuple[int, int] | None:

@@ -9,11 +9,10 @@ import shutil
 import sys
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from xbackend._storage.locks import try_lock, wait_for_lock
+from xbackend._storage.locks import Lock, try_lock, wait_for_lock
 
 PREFIX = ".xbackend-work-"
 STAGED = "staged"
@@ -21,16 +20,9 @@ _WORK = re.compile(rf"({re.escape(PREFIX)}[0-9a-f]{{16}})(\.lock)?")
 _DEAD_WITHOUT_LOCKS = 24 * 3600
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Create a work folder and hold its lock. It is deleted at the end, with its contents."""
-    # The lock comes first, so that no other job ever sees the folder without it.
-    with wait_for_lock(_lock_of(folder), timeout=60):
-        try:
-            folder.mkdir()
-            yield
-        finally:
-            _remove(folder)
+def lock(folder: Path) -> Lock:
+    """Take a work folder's lock. That comes first, so that no job sees the folder without it."""
+    return wait_for_lock(_lock_of(folder), timeout=60)
 
 
 def remove_leftovers(directory: Path) -> None:
@@ -39,13 +31,13 @@ def remove_leftovers(directory: Path) -> None:
     for name in sorted(found):
         folder = directory / name
         try:
-            lock = try_lock(_lock_of(folder))
+            held = try_lock(_lock_of(folder))
         except PermissionError:
             continue  # Another user's, who will clean it up.
-        if lock is not None:
-            with lock:
-                if lock.enforced or _is_old(folder):
-                    _remove(folder)
+        if held is not None:
+            with held:
+                if held.enforced or _is_old(folder):
+                    remove(folder)
 
 
 def make_directory(directory: Path) -> None:
@@ -81,7 +73,8 @@ def _is_old(folder: Path) -> bool:
         return False
 
 
-def _remove(folder: Path) -> None:
+def remove(folder: Path) -> None:
+    """Delete a work folder, with its contents."""
     if folder.is_symlink():
         return
     # Where locks do not reach across machines the owner may be alive. With its staged folder gone

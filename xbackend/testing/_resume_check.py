@@ -52,6 +52,15 @@ def check_resume(
 
     Raises:
         AssertionError: Something differs. The message names the first thing and the step.
+
+    >>> def build():
+    ...     model = torch.nn.Linear(2, 1)
+    ...     return {"model": model, "optimizer": xb.train.optimizer(model, "adamw", lr=0.1)}
+    >>> def step(objects):
+    ...     objects["model"](torch.randn(4, 2)).square().mean().backward()
+    ...     xb.train.step(objects["optimizer"])
+    >>> from xbackend.testing import check_resume
+    >>> check_resume(xb, build, step)
     """
     half = whole_number("steps", steps, 2) // 2
     ranks = Ranks(runtime_of(xb), "check_resume")

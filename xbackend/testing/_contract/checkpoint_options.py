@@ -12,6 +12,8 @@ import pytest
 
 import xbackend
 from xbackend import Checkpoints
+from xbackend._backend import runtime_of
+from xbackend._dist.ranks import Ranks
 from xbackend._storage.drafts import LocalDraft
 from xbackend.testing._contract.base import needs_api, on_ranks, refused
 from xbackend.testing._contract.checkpoint_jobs import CheckpointJobs, Holder
@@ -197,15 +199,39 @@ class CheckpointOptionsContract(CheckpointJobs):
             with self._shared_folder() as folder:
                 self._check_trainable_only(folder, strategies)
 
+    @needs_api(2)
     @on_ranks
     def test_replicated_state_is_divided_among_the_ranks(self) -> None:
-        job = self._job(model=self._network(width=512, outputs=4))
+        layers = [self._network(width=512, outputs=4) for _ in range(3)]
+        job, hooks = self._job(model=self.harness.sequential(*layers)), runtime_of(self.xb).hooks
         self._step(job)
-        with self._shared_folder() as folder:
+        to_numpy, copies = hooks.xb_to_numpy, []
+
+        def counted(tensors: list[Any]) -> Any:
+            arrays = to_numpy(tensors=tensors)
+            copies.extend(array.nbytes for array in arrays if array.dtype == np.float32)
+            return arrays
+
+        with self._shared_folder() as folder, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(hooks, "xb_to_numpy", counted)
             path = Path(Checkpoints(self.xb, folder).save(1, job))
             sizes = {file.name: file.stat().st_size for file in path.glob("*.safetensors")}
-        own = sum(size for name, size in sizes.items() if ".r00001." in name)
-        assert own / sum(sizes.values()) == pytest.approx(1 / self.xb.world_size, abs=0.1)
+        own, share = [n for name, n in sizes.items() if ".r00001." in name], 1 / self.xb.world_size
+        assert sum(own) / sum(sizes.values()) == pytest.approx(share, abs=0.1)
+        assert sum(copies) / sum(sizes.values()) < share + 0.1
+
+    @on_ranks
+    def test_the_exchanges_do_not_grow_with_the_tensors(self) -> None:
+        gather, counts = Ranks.gather, []
+        for depth in (1, 5):
+            layers = [self._network(outputs=4) for _ in range(depth)]
+            job, calls = self._job(strategy="fsdp", model=self.harness.sequential(*layers)), []
+            self._step(job)
+            with self._shared_folder() as folder, pytest.MonkeyPatch.context() as patch:
+                patch.setattr(Ranks, "gather", lambda *a, c=calls: c.append(a) or gather(*a))
+                Checkpoints(self.xb, folder).save(1, job)
+            counts.append(len(calls))
+        assert 0 < counts[0] == counts[1]
 
     @on_ranks
     def test_ranks_that_do_not_see_the_folder_send_their_files_to_rank_0(self) -> None:
