@@ -42,6 +42,12 @@ def _describe(xb: Backend, optimizer: Any, path: str) -> OptimizerState:
         raise UnsupportedError(f"{path}: {error}") from None
 
 
+def _frozen_in(xb: Backend, state: OptimizerState) -> set[int]:
+    parameters = [part.parameter for part in state.parameters]
+    flags = runtime_of(xb).hooks.xb_trainable(parameters=parameters)
+    return {id(parameter) for parameter, flag in zip(parameters, flags, strict=True) if not flag}
+
+
 def _optimized(
     state: OptimizerState, models: Mapping[str, OpenModel], path: str
 ) -> list[_Optimized]:
@@ -70,7 +76,8 @@ def optimizer_entry(
     """Describe an optimizer, and name the weights that it has moments for. It reads no moment."""
     state = _describe(xb, optimizer, path)
     arrays: dict[str, Held] = {}
-    weights, ties, stepped = {}, {}, []
+    weights, ties, stepped, frozen = {}, {}, [], []
+    frozen_ids = _frozen_in(xb, state)
     distinct: dict[Any, tuple[int, ParameterState]] = {}
 
     def number_of(part: ParameterState) -> int:
@@ -84,6 +91,7 @@ def optimizer_entry(
             arrays[f"{name}/{moment}"] = model.portable(weight, tensors)
             stepped += names
         weights[name] = [part and number_of(part) for part in parts]
+        frozen += [name] * frozen_ids.issuperset(map(id, weight.tensors))
         ties.update(dict.fromkeys(others, name))
     records = [part for _, part in distinct.values()]
     native = {"optimizer": state.native, "parts": [part.native for part in records]}
@@ -93,6 +101,7 @@ def optimizer_entry(
         "lr": state.lr,
         "weights": weights,
         "ties": ties,
+        "frozen": frozen,
         "parts": [
             {"settings": part.settings, "step": part.step, "moments": sorted(part.moments)}
             for part in records
@@ -109,6 +118,7 @@ class _Saved:
         native = attach(xb, state["native"]) if checkpoint.backend == xb.name else None
         self.native = native and native["optimizer"]
         self.arrays = checkpoint.arrays(name)
+        self.frozen = set(state["frozen"]) if "frozen" in state else None
         self.parts: dict[str, list[Any]] = {}
         if checkpoint.manifest.version == 1:
             self.ties = {a: key for key, each in state["weights"].items() for a in each["names"]}
@@ -150,6 +160,7 @@ class OptimizerLoad:
         self._values: list[tuple[OpenModel, Any, dict[str, LazyArray]]] = []
         self._claimed: set[str | None] = set()
         self._problems: list[str] = []
+        self._frozen, self._switched = _frozen_in(xb, live), list[str]()
         for each in _optimized(live, models, self._path):
             self._take(each)
         for key in self._saved.parts.keys() - self._claimed:
@@ -166,6 +177,14 @@ class OptimizerLoad:
                 f"{self._path} does not fit the checkpoint: {error}. Build it as it was saved, or "
                 "leave it out of the objects."
             ) from error
+        if self._switched:
+            warnings.warn(
+                f"{len(self._switched)} weights of {self._path} were frozen or thawed since it was "
+                f"saved: {self._switched[0]}, for one. A restore leaves that as it is; if you did "
+                "not mean it, call xb.train.set_trainable.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def apply(self) -> None:
         """Load the state, and drop the gradients, which belong to the weights that were."""
@@ -222,6 +241,12 @@ class OptimizerLoad:
         model, weight, names, parts = each
         (route, keys), label = self._origin(names), "/".join(min(names))
         self._claimed.update(keys)
+        is_frozen, were_frozen = (
+            self._frozen.issuperset(map(id, weight.tensors)),
+            self._saved.frozen,
+        )
+        if were_frozen is not None and any(keys) and is_frozen != were_frozen.issuperset(keys):
+            self._switched.append(f"{label} is {'frozen' if is_frozen else 'trainable'} now")
         saved = [part for key in keys for part in self._saved.parts.get(key or "", [None])]
         if route and (piece := route.pieces.get(route.parts[0] or "")) and len(saved) > len(keys):
             saved = [saved[piece.position]]  # It is one of the three that were saved as one.
@@ -232,7 +257,7 @@ class OptimizerLoad:
             if part is None or found is None:
                 if found and found[0]["moments"]:
                     self._problems.append(f"{label} has saved state, but is not in the optimizer")
-                if part and runtime_of(self._xb).hooks.xb_trainable(parameters=[part.parameter])[0]:
+                if part and id(part.parameter) not in self._frozen:
                     self._problems.append(f"{label} was not in the saved optimizer")
                 continue
             record, native = found

@@ -164,6 +164,13 @@ class CheckpointOptionsContract(CheckpointJobs):
         with refused(ValueError, "matches none"):
             checkpoints.restore(job, rename={"^": "0."}, transform={"nothing": np.transpose})
 
+    def test_a_change_in_what_is_frozen_gets_a_warning(self, tmp_path: Path) -> None:
+        checkpoints, job = Checkpoints(self.xb, tmp_path), self._job()
+        checkpoints.save(1, job)
+        self.xb.train.set_trainable(next(iter(job["model"].children())), False)
+        with pytest.warns(RuntimeWarning, match="2 weights .* model/0.bias is frozen now"):
+            checkpoints.restore(job)
+
     def test_a_new_head_starts_afresh(self, tmp_path: Path) -> None:
         checkpoints, job = Checkpoints(self.xb, tmp_path), self._job()
         self._step(job)
