@@ -1,7 +1,8 @@
 """Saving and restoring a model with AdamW, beside the framework's own save and load.
 
-    python benchmarks/checkpoints.py [GIGABYTES ...]
+    python benchmarks/checkpoints.py [GIGABYTES | many ...]
 
+`many` is a model of 10,000 tiny tensors, alone and then with its 20,000 moments.
 Ours has checksums; both are synced to the disk. Each restore is timed twice: after its files were
 dropped from the page cache, and after they were read into it. Extra memory is the peak resident
 size during a call, less the size before it.
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from functools import partial
 from pathlib import Path
 
@@ -96,10 +98,30 @@ def measure(xb, gigabytes):
         print(f"  {name:42} {statistics.median(times):6.2f} s ({spread}), {extra / size:.0%} extra")
 
 
+def measure_many(xb):
+    nn = importlib.import_module(xb.name).nn
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(5000)))
+    job = {"model": model, "optimizer": xb.train.optimizer(model, "adamw", lr=1e-3)}
+    model(xb.to_tensor(np.ones((1, 4), "float32"))).sum().backward()
+    xb.train.step(job["optimizer"])
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoints = xbackend.Checkpoints(xb, folder)
+        for objects in ({"model": model}, job):
+            calls = partial(checkpoints.save, 1, objects), partial(checkpoints.restore, objects)
+            save, restore = (
+                statistics.median(timeit.repeat(c, "gc.enable()", repeat=3, number=1))
+                for c in calls
+            )
+            print(
+                f"{xb.name}, 10,000 tensors, {[*objects]}: save {save:.2f} s, restore {restore:.2f} s"
+            )
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] in (["torch"], ["paddle"]):
-        measure(xbackend.get(sys.argv[1]), float(sys.argv[2]))
+        xb, case = xbackend.get(sys.argv[1]), sys.argv[2]
+        measure_many(xb) if case == "many" else measure(xb, float(case))
     else:
         for backend in ("torch", "paddle"):
-            for gigabytes in sys.argv[1:] or ("0.1", "1"):
-                subprocess.run([sys.executable, __file__, backend, gigabytes], check=True)
+            for case in sys.argv[1:] or ("many", "0.1", "1"):
+                subprocess.run([sys.executable, __file__, backend, case], check=True)

@@ -35,7 +35,8 @@ def slices_of(wrappers: list[Any], writable: bool) -> Iterator[None]:
         if writable and sharded_private.sharding_of(parameter):
             wrapper.release(parameter)  # A copy that was gathered ahead would outlive the restore.
         if (runs := wrapper._param2buffer.get(parameter.name)) is not None:
-            _runs[id(parameter)] = Run(*runs[wrapper._rank], len(runs))
+            start, stop = runs[wrapper._rank]
+            _runs[id(parameter)] = Run(start, stop, len(runs))
     try:
         yield
         for wrapper, parameter in pairs if writable else ():

@@ -18,9 +18,8 @@ _DTENSOR = "torch.distributed.tensor"
 _RUN = 1 << 22
 
 
-@functools.cache
-def _is_spread(kind: type) -> bool:
-    return private.is_loaded_subclass(kind, _DTENSOR, "DTensor")
+def _is_spread(tensor: Any) -> bool:
+    return private.is_loaded_subclass(type(tensor), _DTENSOR, "DTensor")
 
 
 @hookimpl
@@ -28,7 +27,7 @@ def xb_open_shards(model: Any, writable: bool) -> AbstractContextManager[Any] | 
     if _DTENSOR not in sys.modules:
         return None
     tensors = itertools.chain(model.parameters(), model.buffers())
-    kinds = {type(way) for t in tensors if _is_spread(type(t)) for way in t.placements}
+    kinds = {type(way) for t in tensors if _is_spread(t) for way in t.placements}
     # A partial sum, or the strided shard of FSDP over tensor parallelism, is not one box.
     if kinds and kinds <= {sys.modules[_DTENSOR].Shard, sys.modules[_DTENSOR].Replicate}:
         return state.xb_unshard(model, writable)
@@ -37,7 +36,7 @@ def xb_open_shards(model: Any, writable: bool) -> AbstractContextManager[Any] | 
 
 @hookimpl
 def xb_shard(tensor: Any, parameter: Any) -> TensorShard | None:
-    if not _is_spread(type(tensor)):
+    if not _is_spread(tensor):
         return None
     start, ranks, is_first = _place(tensor.shape, tensor.device_mesh, tensor.placements)
     with torch.no_grad():
@@ -62,7 +61,7 @@ def _place(shape: Any, mesh: Any, placements: Any) -> tuple[tuple[int, ...], int
 @hookimpl
 def xb_digest(tensor: Any) -> str | None:
     # mps has no float64.
-    if tensor.is_cpu or tensor.is_mps or tensor.is_complex() or _is_spread(type(tensor)):
+    if tensor.is_cpu or tensor.is_mps or tensor.is_complex() or _is_spread(tensor):
         return None
     flat = tensor.detach().reshape(-1)
     ramp = torch.arange(1, min(len(flat), _RUN) + 1, dtype=torch.float64, device=flat.device)

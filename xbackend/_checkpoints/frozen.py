@@ -59,4 +59,5 @@ def _factors(axis: int, first: int, count: int) -> Array:
     mixed = np.arange(first + 1, first + count + 1, dtype=np.uint64) + np.uint64(axis << 56)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return (mixed ^ (mixed >> np.uint64(31))) | np.uint64(1)
+    factors: Array = (mixed ^ (mixed >> np.uint64(31))) | np.uint64(1)
+    return factors

@@ -56,7 +56,7 @@ def open_together(
     """
     opened: list[Checkpoint] = []
 
-    def choose() -> tuple[Any, str, int] | None:
+    def choose() -> tuple[Any, str, str] | None:
         opened[:] = filter(None, [search.next()])
         return (place, opened[0].folder.name, opened[0].fingerprint) if opened else None
 
@@ -164,10 +164,14 @@ class Load:
                 for key, (live, _) in load.frozen.items()
             }
             digests = frozen.digests(ranks, held)
-            ranks.each(lambda: [m.check_frozen(name, digests) for name, m in self._models.items()])
+            ranks.each(lambda: self._check_frozen(digests))
         with tentatively(ranks, self._changes):
             ranks.each(self._fill)
         return self._restored
+
+    def _check_frozen(self, digests: dict[tuple[str, str], str]) -> None:
+        for name, load in self._models.items():
+            load.check_frozen(name, digests)
 
     def _fill(self) -> None:
         for name, load in self._models.items():

@@ -12,8 +12,15 @@ import numpy as np
 from xbackend._backend import Backend, runtime_of
 from xbackend._base.errors import UnsupportedError
 from xbackend._formats.blobs import HeldBytes
-from xbackend._formats.lazy import HeldArray, JoinedArray, LazyArray, Shape, StoredArray
-from xbackend._storage.tiles import Box, Pieces, TiledArray, boxes_of_run, cropped, dense_strides
+from xbackend._formats.lazy import (
+    HeldArray,
+    JoinedArray,
+    LazyArray,
+    Shape,
+    StoredArray,
+    dense_strides,
+)
+from xbackend._storage.tiles import Box, Pieces, TiledArray, boxes_of_run, cropped
 from xbackend._weights.live import lazy_tensors, models_in
 from xbackend._weights.map_builder import open_map
 from xbackend._weights.weight_map import Weight

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xbackend._formats.copies import Array
-from xbackend._formats.lazy import HeldArray, LazyArray, Shape, StoredArray, read_all
+from xbackend._formats.lazy import HeldArray, LazyArray, Shape, StoredArray, dense_strides, read_all
 
 
 class Box(NamedTuple):
@@ -57,12 +56,6 @@ def stored_name(key: str, shape: Shape, box: Box) -> str:
     if box.shape == shape:
         return key
     return f"{key}[{','.join(f'{a}:{a + n}' for a, n in zip(*box, strict=True))}]"
-
-
-@functools.lru_cache(4096)
-def dense_strides(shape: Shape) -> Shape:
-    """Return the steps, in elements, along each axis of a C-ordered array."""
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def boxes_of_run(shape: Shape, first: int, stop: int) -> Iterator[Box]:

@@ -212,7 +212,7 @@ class CheckpointOptionsContract(CheckpointJobs):
         layers = [self._network(width=512, outputs=4) for _ in range(3)]
         job, hooks = self._job(model=self.harness.sequential(*layers)), runtime_of(self.xb).hooks
         self._step(job)
-        to_numpy, copies = hooks.xb_to_numpy, []
+        to_numpy, copies = hooks.xb_to_numpy, list[int]()
 
         def counted(tensors: list[Any]) -> Any:
             arrays = to_numpy(tensors=tensors)
@@ -232,7 +232,10 @@ class CheckpointOptionsContract(CheckpointJobs):
         gather, counts = Ranks.gather, []
         for depth in (1, 5):
             layers = [self._network(outputs=4) for _ in range(depth)]
-            job, calls = self._job(strategy="fsdp", model=self.harness.sequential(*layers)), []
+            job, calls = (
+                self._job(strategy="fsdp", model=self.harness.sequential(*layers)),
+                list[Any](),
+            )
             self._step(job)
             with self._shared_folder() as folder, pytest.MonkeyPatch.context() as patch:
                 patch.setattr(Ranks, "gather", lambda *a, c=calls: c.append(a) or gather(*a))
