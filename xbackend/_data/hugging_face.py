@@ -99,11 +99,9 @@ class ArrowTable:
         dataset = self._dataset
         if self._rows_agree is False:
             return None
-        samples: list[Any]
         if names := self._undecoded_columns:
-            samples = self._arrow[indices.tolist()].select(names).combine_chunks().to_pylist()
-            return samples
-        samples = dataset.__getitems__(indices.tolist())
+            return list(self._arrow[indices.tolist()].select(names).combine_chunks().to_pylist())
+        samples: list[Any] = dataset.__getitems__(indices.tolist())
         if self._rows_agree is None:
             self._rows_agree = dataset.format["type"] is None or (
                 not any(_has_nulls(c) for column in dataset.data.columns for c in column.chunks)
