@@ -14,10 +14,9 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from xbackend_torch import dist_private
 from xbackend_torch.store_client import own_store
 
-_FOR_EVER = timedelta(days=365)  # xbackend keeps the time itself
+_FOR_EVER = timedelta(days=24)  # gloo counts milliseconds in 31 bits; xbackend keeps the time
 _DIRECT_UP_TO = 1 << 16  # bytes in all
 
 
@@ -70,10 +69,8 @@ class CpuLink:
         self._latest: deque[_Transfer] = deque(maxlen=2)
 
     def connect(self, name: str, timeout: float) -> None:
-        limit = timedelta(seconds=timeout)
-        store = dist.PrefixStore(name, own_store(limit))
-        self._group = dist.ProcessGroupGloo(store, self._rank, self._size, limit)
-        dist_private.set_timeout(self._group, _FOR_EVER)
+        store = dist.PrefixStore(name, own_store(timedelta(seconds=timeout)))
+        self._group = dist.ProcessGroupGloo(store, self._rank, self._size, _FOR_EVER)
 
     def sum(self, array: NDArray[Any]) -> _Transfer:
         total = array.copy()

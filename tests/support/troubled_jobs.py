@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import ctypes
 import importlib
 import json
 import os
@@ -19,6 +20,7 @@ import pytest
 import xbackend
 from xbackend._backend import runtime_of
 from xbackend._cluster.addresses import free_port
+from xbackend._dist import transport
 from xbackend._dist.groups import members_of
 from xbackend.testing._local_jobs import rank_environments
 
@@ -104,8 +106,18 @@ def rank_0_is_stopped_in_a_restore(xb):
 @job(2)
 def a_save_waits_for_a_slow_rank(xb):
     join(xb)
-    slow = Stateful(lambda: time.sleep(2 * TIMEOUT * xb.rank))
+    slow = Stateful(lambda: ctypes.PyDLL(None).sleep(2 * TIMEOUT * xb.rank))  # it holds the GIL
     assert xbackend.Checkpoints(xb, "saved").save(1, {"a": slow})
+
+
+@job(2, stopped=1)
+def a_rank_on_another_machine_is_slow_and_then_stopped(xb):
+    transport.own_mark = lambda: None  # which leaves only the heartbeat to go by
+    join(xb)
+    checkpoints = xbackend.Checkpoints(xb, "saved")
+    assert checkpoints.save(1, {"a": Stateful(lambda: time.sleep(2 * TIMEOUT * xb.rank))})
+    with times_out("rank 1 gave no sign of life"):
+        checkpoints.save(2, {"a": Stateful(stop if xb.rank else int)})
 
 
 @job(2)

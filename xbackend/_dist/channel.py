@@ -11,8 +11,8 @@ from __future__ import annotations
 import hashlib
 import pickle
 import struct
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -158,19 +158,14 @@ class Channel:
         with suppress(ExecutionError, TimeoutError):  # if the peers are gone, `error` says more
             self._take(_Turn(call, Offer(None), self.rank, {}, failure), patient)
 
-    def guard(self, call: str) -> AbstractContextManager[None]:
-        """Break the job if a native collective fails in the block, and say why it failed."""
-        return self._transport.vigil.guard(call)
+    @contextmanager
+    def native(self, call: str) -> Iterator[DeviceLink]:
+        """Use the framework's own collectives in the block, straight after an exchange.
 
-    def reduce_tensor(self, call: str, tensor: Any, op: str) -> Any:
-        """Reduce a tensor on the group's device, straight after an exchange."""
-        with self.guard(call):
-            return self._device_link.reduce_tensor(tensor, op)
-
-    def reduce_array(self, call: str, array: NDArray[Any], op: str) -> NDArray[Any]:
-        """Reduce an array on the group's device, straight after an exchange."""
-        with self.guard(call):
-            return self._device_link.reduce_array(array, op)
+        The peers would wait in vain for a rank that fails there, so an error breaks the job.
+        """
+        with self._transport.vigil.guard(call):
+            yield self._device_link
 
     def _take(self, turn: _Turn, patient: bool) -> _Replies:
         """Return the result of `exchange`, or the messages that were sent, by rank."""

@@ -31,6 +31,10 @@ class Errand:
         """Wait at most `seconds`, and tell whether the call has ended."""
         return self._outcome is not None or self._running.acquire(timeout=seconds)
 
+    def has_failed(self) -> bool:
+        """Tell whether the call has raised."""
+        return self._outcome is not None and self._outcome[1] is not None
+
     def result(self) -> Any:
         """Return what the call returned, or raise what it raised."""
         assert self._outcome is not None

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from xbackend._base.arguments import one_of
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._dist.channel import Channel, Offer
+from xbackend._dist.device_link import DeviceLink
 from xbackend._dist.leaves import Leaves
 from xbackend._dist.members import Members, require_same
 from xbackend._runtime.conversion import is_number
@@ -43,12 +44,13 @@ def all_reduce(members: Members, x: Any, op: str, call: str = "all_reduce") -> A
     leaves, held = own[0]
     if isinstance(found, list):
         _require_alike(call, found, members.ranks)
-    results, start, count = {}, 0, members.size
+    start, count = 0, members.size
+    large = [name for name, (_, value) in held.items() if value is None]
+    results = _reduce_large(channel, call, leaves, large, op, count) if channel and large else {}
     for name, (_, value) in held.items():
         if value is None:
-            assert channel is not None
-            results[name] = _reduce_large(channel, call, leaves, name, op, count)
-        elif isinstance(found, list):
+            continue
+        if isinstance(found, list):
             results[name] = _reduce_gathered(leaves, name, [each[name][1] for _, each in found], op)
         else:
             total, start = found[start : start + np.size(value)], start + np.size(value)
@@ -110,19 +112,26 @@ def _reduce_gathered(leaves: Leaves, name: str, values: list[Any], op: str) -> A
 
 
 def _reduce_large(
-    channel: Channel, call: str, leaves: Leaves, name: str, op: str, count: int
-) -> Any:
-    leaf = leaves.named[name]
-    stays = leaves.is_tensor(leaf) and leaves.form(name).dtype in ("float32", "float64")
-    if stays and op in ("sum", "mean"):  # the one case that need not leave its device
-        total = channel.reduce_tensor(call, leaf, "sum")
-        return leaves.beside(name, total / count if op == "mean" else total)
-    array = leaves.array(name)
-    total = _reduce_array(channel, call, _widened(array, op), op)
-    return leaves.like(name, _finish(total, array.dtype, op, count, name))
+    channel: Channel, call: str, leaves: Leaves, names: list[str], op: str, count: int
+) -> dict[str, Any]:
+    """Reduce leaves with the group's own collectives. The ranks cannot compare errors meanwhile."""
+    results, totals = {}, {}
+    with channel.native(call) as link:
+        for name in names:
+            leaf = leaves.named[name]
+            stays = leaves.is_tensor(leaf) and leaves.form(name).dtype in ("float32", "float64")
+            if stays and op in ("sum", "mean"):  # the one case that need not leave its device
+                total = link.reduce_tensor(leaf, "sum")
+                results[name] = leaves.beside(name, total / count if op == "mean" else total)
+            else:
+                array = leaves.array(name)
+                totals[name] = _reduce_array(link, _widened(array, op), op), array.dtype
+    for name, (total, dtype) in totals.items():
+        results[name] = leaves.like(name, _finish(total, dtype, op, count, name))
+    return results
 
 
-def _reduce_array(channel: Channel, call: str, array: NDArray[Any], op: str) -> NDArray[Any]:
+def _reduce_array(link: DeviceLink, array: NDArray[Any], op: str) -> NDArray[Any]:
     work = array.reshape(-1)
     buffer = work.view(work.real.dtype)
     native_op = "sum" if op == "mean" else op
@@ -130,7 +139,7 @@ def _reduce_array(channel: Channel, call: str, array: NDArray[Any], op: str) -> 
     if flag_nan:  # gloo's min and max keep or lose a NaN depending on which rank holds it
         flags = np.isnan(buffer).astype(buffer.dtype)
         buffer = np.concatenate([buffer, flags if op == "max" else -flags])
-    total = channel.reduce_array(call, buffer, native_op)
+    total = link.reduce_array(buffer, native_op)
     if flag_nan:
         total = np.where(total[work.size :] != 0, np.nan, total[: work.size])
     return np.asarray(total.view(work.dtype).reshape(array.shape))

@@ -154,9 +154,11 @@ class Transport:
         name = f"{self.vigil.prefix}/{self._meet()}"
         if link.connected:
             return link
-        try:
-            link.connect(name, _CONNECT_SECONDS)
-        except Exception:  # as when only the accelerators' network is set up
+        connector = Courier("xbackend connection")
+        attempt = connector.submit(lambda: link.connect(name, _CONNECT_SECONDS))
+        connector.close()
+        if not attempt.done(_CONNECT_SECONDS) or attempt.has_failed():
+            # As when only the accelerators' network is set up.
             self._watch.add(f"{name}/unreachable", 1)
         self._meet()
         return self._device_link if self._watch.add(f"{name}/unreachable", 0) else link

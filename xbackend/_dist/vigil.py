@@ -146,11 +146,11 @@ class Vigil:
             self._announced = turn
         if failure := watch.read_failure():
             return failure, self._notice(call, failure)
-        if watch.beats and (expired or waited >= self._next_reading):
+        if expired or waited >= self._next_reading:
             self._next_reading = waited + watch.timeout / 8
             for rank in self._ranks:
                 beats = watch.heartbeats(rank)
-                if rank not in self._pulses or self._pulses[rank][0] != beats:
+                if self._pulses.get(rank, (-1,))[0] != beats or not watch.may_be_stopped(rank):
                     self._pulses[rank] = beats, waited
         if expired and (
             absent := [r for r in self._ranks if watch.add(f"{self.prefix}/waiting/{r}", 0) < turn]

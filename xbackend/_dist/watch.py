@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from xbackend._base.errors import ExecutionError
-from xbackend._cluster.processes import ProcessMark, has_ended
+from xbackend._cluster.processes import ProcessMark, has_ended, is_stopped
 from xbackend._dist.courier import Courier
 from xbackend._plugins.registry import Loaded
 
@@ -50,7 +50,6 @@ class Watch:
         prefix: What the keys start with.
         marks: The processes of the ranks that this one has been introduced to.
         failure: Set once the job is known to be broken.
-        beats: Whether the ranks post heartbeats.
         closed: Whether this process has left the job.
     """
 
@@ -67,8 +66,8 @@ class Watch:
         self.failure: Failure | None = None
         self.closed = False
         # Version 1 did not ask for a store that can be used while the framework is using it too.
-        self.beats = backend.descriptor.api_version >= 2
-        if self.beats:
+        self._beats = backend.descriptor.api_version >= 2
+        if self._beats:
             threading.Thread(target=self._beat, name="xbackend heartbeat", daemon=True).start()
 
     def set_timeout(self, timeout: float) -> None:
@@ -102,6 +101,14 @@ class Watch:
     def has_ended(self, rank: int) -> bool:
         """Tell whether a rank's process is known to be gone."""
         return has_ended(self.marks.get(rank), self.marks.get(self.rank))
+
+    def may_be_stopped(self, rank: int) -> bool:
+        """Tell whether a rank that posts no heartbeats is to be taken for stopped.
+
+        One that holds the GIL posts none either, and only its own machine can tell the two apart.
+        """
+        stopped = is_stopped(self.marks.get(rank), self.marks.get(self.rank))
+        return self._beats if stopped is None else stopped
 
     def abandon(self, failure: Failure) -> None:
         """Make every rank raise in the collective that it waits in, and in all later ones."""
@@ -137,7 +144,7 @@ class Watch:
         while time.monotonic() - since < self.timeout:
             if self.failure or self.has_ended(rank) or self.add(f"{self.prefix}/left/{rank}", 0):
                 return
-            if (now := self.heartbeats(rank)) != beats:
+            if (now := self.heartbeats(rank)) != beats or not self.may_be_stopped(rank):
                 beats, since = now, time.monotonic()
             time.sleep(0.05)
 

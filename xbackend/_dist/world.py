@@ -105,7 +105,7 @@ class World:
         """Return the framework's group of two or more ranks, on which all have just agreed."""
         channel = self.channel("new_group", None)
         assert channel is not None
-        with channel.guard("new_group"):
+        with channel.native("new_group"):
             native = self._hooks.xb_new_group(ranks=ranks, timeout=self.timeout)
         if 0 not in ranks:
             self._guests.update(ranks)

@@ -106,7 +106,8 @@ class Link(Protocol):
     def connect(self, name: str, timeout: float) -> None:
         """Connect to the other ranks, which all have arrived; `name` is new, and alike on all.
 
-        It is called from another thread. If it raises on any rank, the link is not used.
+        It is called from another thread. If on any rank it raises, or outlasts `timeout`, the link
+        is not used.
         """
 
     def sum(self, array: NDArray[Any]) -> Transfer:

@@ -19,12 +19,11 @@ class MetricsChecks(Contract):
     """Exact means, in one process and over the ranks."""
 
     def test_metrics_weigh_numbers_and_tensors(self) -> None:
-        self.needs("float64")
         xb, metrics = self.xb, xbackend.Metrics(self.xb)
         first = {"loss": self.tensor([1]), "big": self.tensor(2**24), "hit": self.tensor(1, "bool")}
         metrics.update(xb.move(first), n=0.1)
-        second = {"loss": 4, "big": self.tensor(1, "int64")}
-        metrics.update(xb.move(second), n=xb.move(self.tensor(2, "int64")))
+        second = {"loss": 4, "big": self.tensor(1, "int32")}
+        metrics.update(xb.move(second), n=xb.move(self.tensor(2, "int32")))
         for nothing in (0, self.tensor(0)):
             metrics.update(xb.move({"loss": self.tensor(np.nan), "never": 1}), n=xb.move(nothing))
         with refused(ValueError, "'a/b' must be one real number"):
