@@ -199,6 +199,21 @@ def one_rank_cannot_connect_the_cpu_link(xb):
     xb.dist.barrier()
 
 
+@job(2, stopped=0)
+def a_version_1_backend(xb):
+    runtime = runtime_of(xb)
+    vars(runtime.loaded.descriptor)["api_version"] = 1
+    for hook in ("xb_default_group", "xb_cpu_link", "xb_read_scalars"):
+        setattr(runtime.hooks, hook, lambda **_: None)
+    join(xb)
+    check_collectives(xb.dist, xb.rank, 2)
+    metrics = xbackend.Metrics(xb)
+    metrics.update({"rank": xb.to_tensor(xb.rank)})
+    assert metrics.compute() == {"rank": 0.5}
+    with times_out("rank 0"):
+        xbackend.Checkpoints(xb, "saved").save(1, {"a": Stateful(stop if xb.is_main else int)})
+
+
 @job(6)
 def a_grid_of_native_groups(xb):
     xb.setup("cpu", timeout=120)
