@@ -51,8 +51,7 @@ class _Recomputation:
                 return backward(*args)
             finally:
                 cls.depth -= 1
-                for reducer in [*_live.values()]:
-                    reducer.await_end()  # the inner pass has used up the final hooks
+                _await_end()  # the inner pass has used up the final hooks
 
         layer.RecomputeFunction.forward = staticmethod(noted)
         layer.RecomputeFunction.backward = staticmethod(nested)
@@ -140,7 +139,8 @@ class Reducer:
         }
         for key in [key for key in trainable if key not in self._hooked]:
             self._hooked[key] = trainable[key]
-            trainable[key]._register_backward_hook(_weakly(self._note_gradient, key))
+            hook = functools.partial(_note_gradient, weakref.ref(self), key)
+            trainable[key]._register_backward_hook(hook)
         self._active.update(trainable)
         (self._armed if syncs else self._owed).update(trainable)
         if not _Recomputation.depth:
@@ -153,7 +153,7 @@ class Reducer:
             return
         if not self._round:
             self._begin_round({**self._owed, **self._armed})
-            self.await_end()
+            _await_end()
         # Under recompute a parameter may get several gradients, and nothing tells which is last.
         if self._overlaps and not _Recomputation.has_run and key in self._bucket_of:
             self._bucket_of.pop(key).waiting -= 1
@@ -163,13 +163,9 @@ class Reducer:
             except BaseException as error:  # Paddle would go on with the pass, the error pending
                 self._failure, self._bucket_of = error, {}
 
-    def await_end(self) -> None:
-        """Have the running backward pass finish the round, if one has begun."""
-        if self._round and not _Recomputation.depth:
-            paddle.base.core.eager._add_backward_final_hook(_weakly(self._end_backward))
-
-    def _end_backward(self) -> None:
-        if self._round and not _Recomputation.depth:
+    def end_backward(self) -> None:
+        """Finish the round that a backward pass has begun, if any."""
+        if self._round:
             self._finish_round()
             self._armed = {}
 
@@ -208,15 +204,20 @@ class Reducer:
             self._armed.pop(key, None)
 
 
-def _weakly(method: Any, *arguments: Any) -> Callable[[], None]:
-    """Return a hook that does not keep its reducer alive: Paddle's hooks cannot be removed."""
-    reference, function = weakref.ref(method.__self__), method.__func__
+def _note_gradient(reference: weakref.ref[Reducer], key: int) -> None:
+    if reducer := reference():  # held weakly, since Paddle's hooks cannot be removed
+        reducer._note_gradient(key)
 
-    def hook() -> None:
-        if reducer := reference():
-            function(reducer, *arguments)
 
-    return hook
+def _await_end() -> None:
+    if not _Recomputation.depth:
+        paddle.base.core.eager._add_backward_final_hook(_end_backward)
+
+
+def _end_backward() -> None:
+    # In the order of their making: the order in which a pass reaches them depends on its branches.
+    for reducer in () if _Recomputation.depth else [*_live.values()]:
+        reducer.end_backward()
 
 
 def settle(parameters: list[Any]) -> None:

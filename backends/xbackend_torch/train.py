@@ -113,13 +113,14 @@ def xb_is_optimizer(candidate: object) -> bool:
 def xb_optimizer(spec: OptimizerSpec) -> Any:
     groups = [
         {
-            "params": group.parameters,
+            "params": members,
             "lr": spec.lr * group.lr_scale,
             "weight_decay": group.weight_decay,
             optimizers.BASE_LR: spec.lr,
             optimizers.LR_SCALE: group.lr_scale,
         }
         for group in spec.groups
+        for members in _sharded_apart(group.parameters)
     ]
     if spec.name == "sgd":
         optimizer = torch.optim.SGD(groups, lr=spec.lr, momentum=spec.momentum)
@@ -128,6 +129,14 @@ def xb_optimizer(spec: OptimizerSpec) -> Any:
         optimizer = kind(groups, lr=spec.lr, betas=spec.betas, eps=spec.eps)
     _built.add(optimizer)
     return optimizer
+
+
+def _sharded_apart(parameters: list[Any]) -> list[list[Any]]:
+    # On a GPU a group is stepped by calls that cannot mix plain tensors, or different meshes.
+    by_mesh: dict[Any, list[Any]] = {}
+    for parameter in parameters:
+        by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return [*by_mesh.values()]
 
 
 def _parameters(optimizer: Any) -> list[Any]:

@@ -50,6 +50,15 @@ def test_our_optimizer_leaves_a_param_attr_to_others(tmp_path):
     assert model.bias.regularizer is None
 
 
+def test_an_average_of_a_recurrent_layer():
+    model, x = nn.LSTM(2, 3, direction="bidirect"), paddle.ones([1, 4, 2])
+    average = xb.train.average(model, decay=0)
+    model(x)[0].sum().backward()
+    xb.train.step(xb.train.optimizer(model, "sgd", lr=1))
+    average.update()
+    assert paddle.allclose(average.model(x)[0], model(x)[0], atol=1e-6)
+
+
 def test_an_average_of_weight_norm():
     model = nn.utils.weight_norm(nn.Linear(2, 2))
     model(paddle.ones([2]))

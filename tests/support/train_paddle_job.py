@@ -3,6 +3,7 @@
 On an accelerator they cover `fsdp` too.
 """
 
+import functools
 import pickle
 import sys
 import warnings
@@ -95,6 +96,16 @@ def check_recompute():
             assert_close(trained(xb.train.wrap(model)), EXPECTED)
 
 
+def check_two_models_that_the_ranks_reach_in_different_orders():
+    models = [xb.train.wrap(stack(), find_unused_parameters=True) for _ in range(2)]
+    losses = [model(paddle.to_tensor(OWN)).square().mean() for model in models]
+    for _ in range(30):
+        losses[xb.rank] = losses[xb.rank] * 1
+    (losses[0] + losses[1] * 3).backward()
+    first, second = (model.parameters()[0].grad.numpy() for model in models)
+    assert_close(first * 3, second)
+
+
 def check_a_layer_added_after_wrap_is_shared():
     model = xb.train.wrap(stack())
     paddle.seed(xb.rank)
@@ -157,6 +168,21 @@ def check_sharded_weights_are_not_passed_by():
     model = xb.train.wrap(stack(1025), "fsdp")
     with pytest.raises(xbackend.UnsupportedError, match="xb.train.step"):
         trained(model, optimizer=paddle.optimizer.SGD(0.1, parameters=model.parameters()))
+
+
+def check_sharded_random_programs_with_every_matrix_sliced():
+    from xbackend.testing._contract.train_drift import DriftContract
+    from xbackend_paddle.harness import PaddleHarness
+    from xbackend_paddle.sharded_private import stage3
+
+    programs, kind = DriftContract(), stage3.GroupShardedStage3
+    programs.xb, programs.harness = xb, PaddleHarness()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kind, "__init__", functools.partialmethod(kind.__init__, segment_size=4))
+        for seed in range(10):
+            assert_close(
+                *(programs._run_program(seed, "fsdp", False, alone) for alone in (False, True))
+            )
 
 
 def check_sharded_by_the_user():

@@ -193,6 +193,25 @@ def check_a_meta_model_is_filled_after_wrap():
             torch.testing.assert_close(each(X).detach(), EXPECTED)
 
 
+def check_sharded_and_plain_models_share_an_optimizer():
+    models = [xb.train.wrap(Stack(), strategy) for strategy in STRATEGIES]
+    optimizer = xb.train.optimizer(models, "sgd", lr=0.1)
+    for group in optimizer.param_groups:
+        group["foreach"] = True  # as on a GPU
+    for _ in range(3):
+        sum(model(X[xb.rank :: 2]).square().mean() for model in models).backward()
+        xb.train.step(optimizer, clip_norm=1e9)
+    for model in models:
+        torch.testing.assert_close(model(X).detach(), EXPECTED)
+
+
+def check_two_passes_through_a_batch_norm():
+    model = xb.train.wrap(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), sync_norms=True)
+    (model(X + xb.rank) * model(X * 2)).sum().backward()
+    xb.train.step(xb.train.optimizer(model, "sgd", lr=0.1))
+    torch.testing.assert_close(*xb.dist.gather_objects(model.state_dict()))
+
+
 def check_one_block_at_a_time_has_memory():
     if "fsdp" not in STRATEGIES:
         return
