@@ -112,9 +112,7 @@ def measure_many(xb):
                 statistics.median(timeit.repeat(c, "gc.enable()", repeat=3, number=1))
                 for c in calls
             )
-            print(
-                f"{xb.name}, 10,000 tensors, {[*objects]}: save {save:.2f} s, restore {restore:.2f} s"
-            )
+            print(f"{xb.name}, many, {[*objects]}: save {save:.2f} s, restore {restore:.2f} s")
 
 
 if __name__ == "__main__":
