@@ -27,8 +27,9 @@ from xbackend.hookspecs.graph import (
 from xbackend.hookspecs.translation import Capture, Example
 from xbackend_torch.capture import private
 from xbackend_torch.capture.layer_tree import LayerTree, dtype_name
+from xbackend_torch.capture.operations import Problems
 from xbackend_torch.capture.sizes import Sizes
-from xbackend_torch.capture.steps import Problems, Steps
+from xbackend_torch.capture.steps import Steps
 from xbackend_torch.capture.traces import Trace, export
 
 _ENDLESS = 2**60  # Slices without an end compare a size with the largest integer.
