@@ -29,8 +29,9 @@ _dump_targets: list[int] = []
 
 def check_signals(given: object) -> list[signal.Signals]:
     """Return the signals that the argument `stop_signals` names."""
-    several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
-    return list(dict.fromkeys(map(_signal_of, given if several else [given])))  # type: ignore[arg-type]
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes):
+        given = [given]
+    return list(dict.fromkeys(map(_signal_of, given)))
 
 
 def _signal_of(entry: object) -> signal.Signals:
