@@ -1,14 +1,16 @@
-"""Backends that are broken on purpose, one core hook each, must fail the contract suite."""
+"""Backends that are broken on purpose, one hook each, must fail the contract suite."""
 
 import json
 
 import pytest
 
 from programs import run, write
-from xbackend.hookspecs.core import CoreHooks
+from xbackend._plugins.manager import GROUPS
+
+OK, FAILED = pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED
 
 # Each replaces one hook of the torch backend; `real` is the hook that it replaces.
-FAULTS = {
+CORE_FAULTS = {
     "xb_process_group": "lambda: (0, 1)",
     "xb_worker": "lambda: real() and (*real()[:2], 0)",
     "xb_devices": "lambda: [*real(), Device('cuda:99')]",
@@ -36,48 +38,145 @@ FAULTS = {
     "xb_import_dlpack": "lambda tensors: [t.clone() for t in real(tensors)]",
 }
 
+# For the other groups, each fault also names a test that must notice it, to save time.
+OTHER_FAULTS = {
+    "xb_join": ("lambda rendezvous: None", "test_setup_twice"),
+    "xb_leave": ("lambda: None", "test_rejoining_and_a_late_peer"),
+    "xb_group_device": ("lambda device: Device('meta')", "test_every_dtype_shape_and_op"),
+    "xb_store_add": ("lambda key, amount: real(key, amount) + 1", "test_objects"),
+    "xb_all_gather": ("lambda tensor: real(tensor).flip(0)", "test_objects"),
+    "xb_broadcast": ("lambda tensor, src: real(tensor, src).flip(0)", "test_objects"),
+    "xb_all_reduce": ("lambda tensor, op: real(tensor, 'max')", "test_every_dtype_shape_and_op"),
+    "xb_wrap": ("lambda model: model", "test_ranks_train_as_one_process_would"),
+    "xb_is_parallel": ("lambda model: False", "test_no_sync_keeps_gradients_local"),
+    "xb_no_sync": ("lambda model: nullcontext()", "test_no_sync_keeps_gradients_local"),
+    "xb_layer_info": ("lambda layer: real(layer)._replace(is_norm=False)", "exempt_by_type"),
+    "xb_trainable": ("lambda parameters: [True] * len(parameters)", "puts_the_flags_back"),
+    "xb_set_trainable": ("lambda parameters, flag: None", "puts_the_flags_back"),
+    "xb_freeze_statistics": ("lambda layer: layer.eval() and None", "frozen_norms_stay_frozen"),
+    "xb_is_optimizer": ("lambda candidate: True", "test_arguments_of_the_wrong_kind"),
+    "xb_optimizer": ("lambda spec: real(spec._replace(eps=0.1))", "match_the_reference"),
+    "xb_clip": ("lambda optimizer, max_norm: real(optimizer, 2 * max_norm)", "test_clipping"),
+    "xb_step": ("lambda optimizer: real(optimizer) or real(optimizer)", "match_the_reference"),
+    "xb_zero_grad": ("lambda optimizer: optimizer.zero_grad(False)", "without_a_gradient"),
+    "xb_set_lr": ("lambda optimizer, lr: real(optimizer, lr or 1e-3)", "ratios_through_zero"),
+    "xb_optimizer_state": (
+        "lambda optimizer: real(optimizer)._replace(parameters=[])",
+        "test_resumes_bit_for_bit",
+    ),
+    "xb_prepare_optimizer": ("lambda optimizer, state: lambda: None", "test_resumes_bit_for_bit"),
+    "xb_no_grad": ("lambda: nullcontext()", "TestTrain"),
+    "xb_autocast": ("lambda device: nullcontext()", "test_autocast_works_or_warns"),
+    "xb_accumulate": (
+        "lambda totals, values, weight: real(totals, values, 1.0)",
+        "test_metrics_weigh",
+    ),
+    "xb_host_generator": ("lambda: real()._replace(seed=id)", "test_draws_ignore_workers"),
+    "xb_start_workers": (
+        "lambda job, tasks, num_workers: real(job, islice(tasks, 1, None), num_workers)",
+        "test_draws_ignore_workers",
+    ),
+    "xb_dataset_type": ("lambda iterable: real(False)", "test_shard_in_a_native_loader"),
+    "xb_weight_layout": ("lambda: 'paddle'", "saved_in_each_layout"),
+    "xb_layer_parts": ("lambda layer: real(layer)._replace(kind=None)", "saved_in_each_layout"),
+    "xb_assign": ("lambda tensor, value: None", "TestState"),
+    "xb_watch": ("lambda layer, callback: real(layer, callback) and dict", "until_it_is_removed"),
+    "xb_inference": ("lambda model: torch.no_grad()", "test_a_trace_leaves_everything"),
+}
+ONLY_ON_RANKS = {"xb_join", "xb_group_device", "xb_wrap", "xb_is_parallel", "xb_no_sync"}
+ONLY_ON_RANKS |= {"xb_store_add", "xb_all_gather", "xb_broadcast", "xb_all_reduce"}
+
+# The harness's module plants the fault, so the processes that the suite starts have it too. An
+# optional hook that would be asked instead of the faulty one is taken away.
+HARNESS = """
+    import importlib, json, os
+    from contextlib import nullcontext
+    from itertools import islice
+    import torch
+    from xbackend import Device, hookimpl
+    from xbackend_torch import DESCRIPTOR
+    from xbackend_torch.harness import TorchHarness
+
+    hook, source = json.loads(os.environ["FAULT"])
+    STAND_INS = {"xb_wrap": "xb_wrap_in_group", "xb_start_workers": "xb_start_pool"}
+    for name in ("group_device", "store_add", "all_gather", "broadcast", "all_reduce"):
+        STAND_INS[f"xb_{name}"] = "xb_cpu_link"
+    for module in map(importlib.import_module, DESCRIPTOR.hooks):
+        vars(module).pop(STAND_INS.get(hook), None)
+        if hook in vars(module):
+            real = getattr(module, hook)
+            setattr(module, hook, hookimpl(eval(source)))
+
+    class Faulty(TorchHarness):
+        pass
+
+    class Bare(TorchHarness):
+        linear = leaf = native_cpu = is_deterministic = native_loader = lambda *_: None
+        composite = sparse_embedding = lambda *_, **__: None
+"""
+SUITE = """
+    import faulty, os
+    from xbackend.testing import contract_suite
+
+    globals().update(contract_suite(getattr(faulty, os.environ.get("HARNESS", "Faulty"))()))
+"""
 # torch is imported once; each fault then gets a forked process in which no backend is loaded yet.
 DRIVER = """
     import json, os, sys
     import pytest, torch, torch._dynamo, torch._inductor.config
-    from xbackend import Device, hookimpl
-    from xbackend_torch import core
 
     codes = {}
-    for hook, source in json.loads(sys.argv[1]).items():
+    for hook, (source, tests) in json.loads(sys.argv[1]).items():
         if not (pid := os.fork()):
-            real = getattr(core, hook, None)
-            if real:
-                setattr(core, hook, hookimpl(eval(source)))
-            options = ["-x", "-q", "-p", "no:cacheprovider", "-k", "not live_group and not spawned"]
-            os._exit(pytest.main(["test_it.py::TestCore", *options]))
+            os.environ["FAULT"] = json.dumps([hook, source])
+            os._exit(pytest.main(["test_it.py", "-x", "-q", "-p", "no:cacheprovider", "-k", tests]))
         codes[hook] = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     json.dump(codes, open("codes.json", "w"))
 """
-SUITE = """
-    from xbackend.testing import contract_suite
-    from xbackend_torch.harness import TorchHarness
-
-    globals().update(contract_suite(TorchHarness()))
-"""
+ALONE = "not 2] and not 3]"
 
 
-def test_every_core_hook_has_a_fault():
-    assert FAULTS.keys() == {name for name in vars(CoreHooks) if name.startswith("xb_")}
-
-
-def test_each_fault_fails_the_suite_and_no_fault_passes(tmp_path):
-    write(tmp_path / "test_it.py", SUITE)
-    faults = json.dumps({"sound": "", **FAULTS})
-    done = run(
-        write(tmp_path / "driver.py", DRIVER),
-        faults,
-        cwd=tmp_path,
-        PYTEST_DISABLE_PLUGIN_AUTOLOAD=1,
-    )
+def verdicts(folder, faults, **variables):
+    write(folder / "faulty.py", HARNESS)
+    write(folder / "test_it.py", SUITE)
+    driver = write(folder / "driver.py", DRIVER)
+    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = 1
+    done = run(driver, json.dumps(faults), cwd=folder, timeout=800, **variables)
     assert done.code == 0, done.output
-    codes = json.loads((tmp_path / "codes.json").read_text())
-    assert codes == {
-        "sound": pytest.ExitCode.OK,
-        **dict.fromkeys(FAULTS, pytest.ExitCode.TESTS_FAILED),
+    return json.loads((folder / "codes.json").read_text()), done.output
+
+
+def test_every_core_hook_and_every_required_one_has_a_fault():
+    def hooks(group):
+        return {name: spec for name, spec in vars(GROUPS[group]).items() if name.startswith("xb_")}
+
+    assert CORE_FAULTS.keys() == hooks("core").keys() - {"xb_reduce_tensor"}  # only Paddle has it
+    assert OTHER_FAULTS.keys() == {
+        name
+        for group in ("dist", "train", "data", "state")
+        for name, spec in hooks(group).items()
+        if hasattr(spec, "xbackend_required")
     }
+
+
+def test_each_core_fault_fails_the_suite_and_no_fault_passes(tmp_path):
+    tests = f"TestCore and {ALONE} and not spawned"
+    faults = {hook: (source, tests) for hook, source in {"sound": "", **CORE_FAULTS}.items()}
+    codes, _ = verdicts(tmp_path, faults)
+    assert codes == {"sound": OK, **dict.fromkeys(CORE_FAULTS, FAILED)}
+
+
+def test_each_fault_of_the_other_groups_fails_the_suite(tmp_path):
+    faults = {
+        hook: (source, f"{test} and {'2]' if hook in ONLY_ON_RANKS else ALONE}")
+        for hook, (source, test) in OTHER_FAULTS.items()
+    }
+    faults["sound"] = ("", "test_objects and 2] or test_resumes_bit_for_bit")
+    codes, _ = verdicts(tmp_path, faults)
+    assert codes == {"sound": OK, **dict.fromkeys(OTHER_FAULTS, FAILED)}
+
+
+def test_what_a_harness_leaves_at_none_is_skipped(tmp_path):
+    tests = "not TestData and not TestDist and not 3] or native_loader"
+    codes, output = verdicts(tmp_path, {"sound": ("", tests)}, HARNESS="Bare")
+    assert codes == {"sound": OK}, output
