@@ -74,9 +74,10 @@ def signature(name, function):
 
 def prose(thing):
     """Turn the sections of a docstring into Markdown."""
-    pieces = re.split(
-        r"^(\w+):\n((?:    .*\n?|\n(?=    ))+)", inspect.getdoc(thing) or "", flags=re.M
-    )
+    text, prompt, example = (inspect.getdoc(thing) or "").partition("\n>>> ")
+    if prompt:  # an example without a heading
+        text += "\nExample:" + textwrap.indent(prompt + example, "    ")
+    pieces = re.split(r"^(\w+):\n((?:    .*\n?|\n(?=    ))+)", text, flags=re.M)
     for index in range(1, len(pieces), 3):
         title, body = pieces[index], textwrap.dedent(pieces[index + 1]).strip()
         if title == "Example":
