@@ -108,7 +108,7 @@ def time_steps(folder):
     for name, (models, loss) in contests.items():
         models["translated"] = xbackend.load_translated(Path(folder, name))
         rivals = {label: step(model, loss) for label, model in models.items()}
-        show(f"A training step of {name}", medians(rivals, rounds=11), 1e-3, "ms")
+        show(f"A training step of {name}", medians(rivals, rounds=9), 1e-3, "ms")
 
 
 def translate_bert(folder):

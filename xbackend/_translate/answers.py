@@ -67,7 +67,9 @@ class Answers:
         def kept(listed: list[Any]) -> list[Any]:
             return [x for x, case in zip(listed, self.cases, strict=False) if case.role in roles]
 
-        lists = {name: kept(getattr(self, name)) for name in ("cases", "narrow", "wide")}
+        lists: dict[str, Any] = {
+            name: kept(getattr(self, name)) for name in ("cases", "narrow", "wide")
+        }
         return dataclasses.replace(self, example=[], **lists)
 
     def encode(self) -> bytes:

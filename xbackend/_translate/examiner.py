@@ -130,7 +130,8 @@ class Examiner:
     ) -> dict[str, Summary]:
         losses = []
         for index, (_, output) in enumerate(sorted(outputs.items())):
-            if isinstance(output, self._tensor_types) and "float" in (dtype := self._dtype(output)):
+            is_tensor = isinstance(output, self._tensor_types)
+            if is_tensor and "float" in (dtype := self._dtype(output)):
                 weights = NOISE.centred(output.shape, 5 + index).astype(dtype_named(dtype))
                 losses.append((output * self._hooks.xb_from_numpy(arrays=[weights])[0]).sum())
         held = self._subject.tensors()

@@ -223,7 +223,8 @@ class _Body:
             self._assign(self._new(step.results, op.name), function, arguments)
 
     def _arguments(self, op: ops.Op, given: dict[str, Any]) -> list[str]:
-        spelled, by_position = [], True
+        spelled: list[str] = []
+        by_position = True
         for name in op.parameters:
             value = given.get(name.rstrip("_") if name not in given else name, ...)
             default = op.defaults.get(name, ...)

@@ -140,7 +140,7 @@ def _layer_norm(layer: Layer) -> Standard | None:
 
 def _channel_norm(layer: Layer) -> Standard | None:
     """Paddle's InstanceNorm has other names, so only running statistics decide the kind."""
-    channels = layer.settings.get("num_channels", layer.settings.get("num_features"))
+    channels = layer.settings.get("num_channels") or layer.settings["num_features"]
     if not (found := _parameters(layer, [channels], [channels])):
         return None
     holds, arguments = found[0], [str(channels), *_epsilon(layer), *found[1]]

@@ -63,7 +63,8 @@ def capture(
         Input(dtype_name(x.dtype), tuple(axes.get(axis, n) for axis, n in enumerate(x.shape)))
         for x, axes in zip(example.tensors, named, strict=True)
     ]
-    calls, guards = {}, []
+    calls: dict[bool, Call] = {}
+    guards: list[Guard] = []
     for mode, trace in traces.items():
         names = {
             private.original_symbol(size): name

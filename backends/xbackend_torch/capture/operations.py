@@ -141,7 +141,8 @@ class Operations(abc.ABC):
         base, whole, seen = handle, new, self._with_gradients
         while base.view is not None:
             whole = aliases.written_back(base.view, self._now(base.view.base), whole, self._apply)
-            base, seen = base.view.base, seen and base.view.keeps_gradient
+            seen &= base.view.keeps_gradient
+            base = base.view.base
         if base.tracked and not seen:  # Autograd missed the write, so gradients take the old way.
             before, self._with_gradients = self._with_gradients, True
             zero = self._apply(_aten.sub.Tensor, base, self._apply(_aten.detach.default, base))
