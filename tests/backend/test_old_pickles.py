@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
 import xbackend
 from programs import ROOT, python, selected_backend
@@ -11,6 +12,10 @@ from programs import ROOT, python, selected_backend
 FOLDER = ROOT / "tests" / "fixtures" / "pickles-v1"
 xb = xbackend.get(selected_backend())
 PICKLES = pickle.loads((FOLDER / f"{xb.name}.pickle").read_bytes())
+pytestmark = pytest.mark.skipif(
+    xb.name == "paddle" and Version(xb.version) < Version("3.3"),
+    reason="the samples hold tensors as Paddle 3.3 pickles them, which no older Paddle reads",
+)
 
 
 def old(name):
