@@ -6,8 +6,7 @@ import difflib
 from collections.abc import Iterator, Sequence
 
 from xbackend.hookspecs.graph import Layer, Stored
-from xbackend_paddle.generation.methods import Method, Methods
-from xbackend_paddle.generation.spelling import (
+from xbackend_paddle.generation.literals import (
     Names,
     bracketed,
     comment,
@@ -15,6 +14,7 @@ from xbackend_paddle.generation.spelling import (
     is_attribute,
     literal,
 )
+from xbackend_paddle.generation.methods import Method, Methods
 
 
 class Classes:

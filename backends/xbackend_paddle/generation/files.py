@@ -9,9 +9,9 @@ from typing import Any
 from xbackend.hookspecs.graph import Argument, Graph, Input, Size
 from xbackend_paddle import ops
 from xbackend_paddle.generation.classes import Classes
+from xbackend_paddle.generation.literals import bracketed, indented, literal
 from xbackend_paddle.generation.methods import Methods
 from xbackend_paddle.generation.outline import Outline
-from xbackend_paddle.generation.spelling import bracketed, indented, literal
 
 _PACKAGE = '''\
 """A Paddle model, translated by xbackend. `build()` returns it with its weights."""

@@ -22,8 +22,8 @@ from xbackend.hookspecs.graph import (
     leaves,
 )
 from xbackend_paddle import ops
+from xbackend_paddle.generation.literals import WIDTH, Names, bracketed, literal
 from xbackend_paddle.generation.outline import Outline
-from xbackend_paddle.generation.spelling import WIDTH, Names, bracketed, literal
 
 Variable = Value | Stored | Layer | str
 """Anything that a method may have to be passed. A string names a size."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from xbackend.hookspecs.graph import Call, Graph, Layer, Stored
-from xbackend_paddle.generation.spelling import is_attribute, literal
+from xbackend_paddle.generation.literals import is_attribute, literal
 from xbackend_paddle.generation.standard_layers import Standard, standard_for
 
 _STATELESS = ("Dropout", "GELU", "ReLU", "Silu", "Sigmoid", "Tanh", "Identity")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xbackend.hookspecs.graph import Call, Layer, Operation
-from xbackend_paddle.generation.spelling import literal
+from xbackend_paddle.generation.literals import literal
 
 _STATISTICS = {"running_mean": "_mean", "running_var": "_variance"}
 _MOST_EPS = 1e-3  # Paddle's norms refuse a larger one.
