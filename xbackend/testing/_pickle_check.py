@@ -107,7 +107,8 @@ def _parts(thing: Any) -> Iterator[tuple[str, Any]]:
         stored = [*thing.__reduce_ex__(pickle.DEFAULT_PROTOCOL)[1:]]
     if not stored or isinstance(thing, type):
         return
-    arguments, state, items, *_ = *stored, None, None
+    stored += [None, None]
+    arguments, state, items = stored[:3]
     pieces = state if isinstance(state, tuple) else (state,)
     for piece in pieces:
         if isinstance(piece, dict):
@@ -115,4 +116,5 @@ def _parts(thing: Any) -> Iterator[tuple[str, Any]]:
     names = {id(value): f".{name}" for name, value in attributes_of(thing).items()}
     for piece in (*arguments, *pieces):
         yield names.get(id(piece), ", in its pickled state"), piece
-    yield from ((f"[{index}]", item) for index, item in enumerate(items or ()))
+    for index, item in enumerate(items or []):
+        yield f"[{index}]", item
