@@ -256,7 +256,7 @@ def test_doctor_survives_a_crashing_framework(site):
     [
         ("run -n 2 absent.py", "The script absent.py does not exist."),
         ("run -n 0 beta_hooks.py", "-n must be a whole number from 1 up"),
-        ("run --nodes 2 beta_hooks.py", "--nodes needs --node-rank and --master"),
+        ("run --nodes 2 beta_hooks.py", "needs --nodes, --node-rank and --master"),
         ("run --master 127.0.0.1 beta_hooks.py", "must be written host:port"),
         ("run beta_hooks.py", "does not implement the dist hooks"),
         ("check", "names no test harness"),
