@@ -64,13 +64,13 @@ def test_the_public_api_is_pinned():
 
 
 def parameters_of(line):
-    """Return the positional parameters, and all of them, each as its name and default."""
+    """Return the names of the positional parameters, and each parameter's default."""
     found = ast.parse(f"def f({line.partition('(')[2]}: pass").body[0].args
     positional = [*found.posonlyargs, *found.args]
     defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults + found.kw_defaults
     pairs = zip([*positional, *found.kwonlyargs], defaults, strict=True)
     listed = [(each.arg, default and ast.unparse(default)) for each, default in pairs]
-    return listed[: len(positional)], set(listed)
+    return [each.arg for each in positional], dict(listed)
 
 
 def test_the_release_has_lost_nothing():
@@ -83,8 +83,10 @@ def test_the_release_has_lost_nothing():
         assert name in now
         if "(" in line and line != now[name]:
             (old_order, old), (order, new) = parameters_of(line), parameters_of(now[name])
-            assert (order[: len(old_order)], old - new) == (old_order, set()), name
-            assert all(default is not None for _, default in new - old), name
+            for index, key in enumerate(old_order):  # a renamed one stays as a keyword
+                assert order[index] == key or key not in order, name
+            assert all(key in new and old[key] in (None, new[key]) for key in old), name
+            assert all(new[key] is not None for key in new.keys() - old.keys()), name
 
 
 def test_importing_is_light_and_silent(tmp_path):
