@@ -50,16 +50,16 @@ OTHER_FAULTS = {
     "xb_wrap": ("lambda model: model", "test_ranks_train_as_one_process_would"),
     "xb_is_parallel": ("lambda model: False", "test_no_sync_keeps_gradients_local"),
     "xb_no_sync": ("lambda model: nullcontext()", "test_no_sync_keeps_gradients_local"),
-    "xb_layer_info": ("lambda layer: real(layer)._replace(is_norm=False)", "exempt_by_type"),
+    "xb_layer_info": ("lambda layer: real(layer)._replace(has_statistics=False)", "stay_frozen"),
     "xb_trainable": ("lambda parameters: [True] * len(parameters)", "puts_the_flags_back"),
     "xb_set_trainable": ("lambda parameters, flag: None", "puts_the_flags_back"),
     "xb_freeze_statistics": ("lambda layer: layer.eval() and None", "frozen_norms_stay_frozen"),
     "xb_is_optimizer": ("lambda candidate: True", "test_arguments_of_the_wrong_kind"),
     "xb_optimizer": ("lambda spec: real(spec._replace(eps=0.1))", "match_the_reference"),
-    "xb_clip": ("lambda optimizer, max_norm: real(optimizer, 2 * max_norm)", "test_clipping"),
+    "xb_clip": ("lambda optimizer, max_norm: real(optimizer, 2 * max_norm)", "the_reference"),
     "xb_step": ("lambda optimizer: real(optimizer) or real(optimizer)", "match_the_reference"),
     "xb_zero_grad": ("lambda optimizer: optimizer.zero_grad(False)", "without_a_gradient"),
-    "xb_set_lr": ("lambda optimizer, lr: real(optimizer, lr or 1e-3)", "ratios_through_zero"),
+    "xb_set_lr": ("lambda optimizer, lr: real(optimizer, 2 * lr)", "ratios_through_zero"),
     "xb_optimizer_state": (
         "lambda optimizer: real(optimizer)._replace(parameters=[])",
         "test_resumes_bit_for_bit",
@@ -133,7 +133,7 @@ DRIVER = """
         codes[hook] = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     json.dump(codes, open("codes.json", "w"))
 """
-ALONE = "not 2] and not 3]"
+ALONE = "not [2] and not [3]"
 
 
 def verdicts(folder, faults, **variables):
@@ -166,17 +166,19 @@ def test_each_core_fault_fails_the_suite_and_no_fault_passes(tmp_path):
     assert codes == {"sound": OK, **dict.fromkeys(CORE_FAULTS, FAILED)}
 
 
-def test_each_fault_of_the_other_groups_fails_the_suite(tmp_path):
+@pytest.mark.parametrize("with_jobs", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_fault_of_the_other_groups_fails_the_suite(tmp_path, with_jobs):
     faults = {
-        hook: (source, f"{test} and {'2]' if hook in ONLY_ON_RANKS else ALONE}")
+        hook: (source, f"{test} and {'[2]' if hook in ONLY_ON_RANKS else ALONE}")
         for hook, (source, test) in OTHER_FAULTS.items()
+        if with_jobs == (hook in ONLY_ON_RANKS or hook == "xb_leave")
     }
-    faults["sound"] = ("", "test_objects and 2] or test_resumes_bit_for_bit")
-    codes, _ = verdicts(tmp_path, faults)
-    assert codes == {"sound": OK, **dict.fromkeys(OTHER_FAULTS, FAILED)}
+    sound = "test_objects and [2]" if with_jobs else "test_resumes_bit_for_bit"
+    codes, _ = verdicts(tmp_path, {"sound": ("", sound), **faults})
+    assert codes == {"sound": OK, **dict.fromkeys(faults, FAILED)}
 
 
 def test_what_a_harness_leaves_at_none_is_skipped(tmp_path):
-    tests = "not TestData and not TestDist and not 3] or native_loader"
+    tests = f"{ALONE} and not TestData and not TestDist or native_loader"
     codes, output = verdicts(tmp_path, {"sound": ("", tests)}, HARNESS="Bare")
     assert codes == {"sound": OK}, output

@@ -58,6 +58,10 @@ class Contract:
         self.needs(dtype)
         return self.harness.tensor(np.array(values, dtype))
 
+    def linear(self, weight: Any, bias: Any) -> Any:
+        """Return a native linear layer, or skip the test if the harness has none."""
+        return offered(self.harness.linear(weight, bias), "linear layer")
+
     def values(self, tensor: Any) -> Any:
         """Return a native tensor's values as Python numbers."""
         assert self.xb.is_tensor(tensor)

@@ -128,7 +128,7 @@ class CheckpointContract(CheckpointOptionsContract):
     def test_trained_weights_that_differ_between_ranks_get_a_warning(self) -> None:
         job = self._job()
         self._step(job)
-        own = self.harness.linear(np.ones((1, 1), "f"), np.full(1, self.xb.rank == 1, "f"))
+        own = self.linear(np.ones((1, 1), "f"), np.full(1, self.xb.rank == 1, "f"))
         with self._shared_folder() as folder:
             checkpoints = Checkpoints(self.xb, folder)
             with warnings.catch_warnings():

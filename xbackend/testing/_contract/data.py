@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 from xbackend import Loader, as_dataset, repeat, shard
-from xbackend.testing._contract.base import on_ranks, refused, start_method
+from xbackend.testing._contract.base import offered, on_ranks, refused, start_method
 from xbackend.testing._contract.core import draws
 from xbackend.testing._contract.loader_passes import PassesContract
 from xbackend.testing._contract.loader_samples import SamplesContract
@@ -239,7 +239,7 @@ class DataContract(PassesContract, SamplesContract):
         for rank in "01":
             gc.collect()  # a native loader's worker can hang on collecting an earlier loader
             monkeypatch.setenv("RANK", rank)
-            for batch in self.harness.native_loader(dataset, 2):
+            for batch in offered(self.harness.native_loader(dataset, 2), "loader"):
                 seen += self.values(batch[0] if isinstance(batch, list) else batch)
         assert sorted(seen) == list(range(11))
         assert len(as_dataset(self.xb, items)) == 11

@@ -15,7 +15,7 @@ import xbackend
 from xbackend._base.dtypes import dtype_named
 from xbackend._cluster.addresses import free_port
 from xbackend._runtime.conversion import SHARED_DTYPES
-from xbackend.testing._contract.base import in_new_processes, on_ranks, refused
+from xbackend.testing._contract.base import in_new_processes, offered, on_ranks, refused
 from xbackend.testing._contract.groups import GatherChecks, GroupChecks
 from xbackend.testing._harness import Harness
 from xbackend.testing._local_jobs import rank_environments, run_together
@@ -134,7 +134,7 @@ class DistContract(GroupChecks, GatherChecks):
     def test_strided_tensors_and_graphs(self) -> None:
         xb = self.xb
         base = np.arange(600, dtype="float32").reshape(20, 30)
-        leaf = self.harness.leaf(base)
+        leaf = offered(self.harness.leaf(base), "autograd")
         total = xb.dist.all_reduce(leaf.T[::2])
         assert self.values(total) == (base.T[::2] * xb.world_size).tolist()
         assert not self.harness.tracks_gradient(total)

@@ -141,7 +141,7 @@ class TrainContract(DriftContract, PrecisionContract):
         ],
     )
     def test_a_models_own_norm_class_is_exempt(self, name: str, rows: int, decays: bool) -> None:
-        layer = self.xb.move(self.harness.linear(WEIGHT[:rows], BIAS[:rows]))
+        layer = self.xb.move(self.linear(WEIGHT[:rows], BIAS[:rows]))
         layer.__class__ = type(name, (type(layer),), {})
         model = self.harness.model(own=layer, native=self.xb.move(self.harness.batch_norm(2)))
         optimizer = self.xb.train.optimizer(model, "sgd", lr=0.1, weight_decay=1, no_decay="norm")
@@ -302,4 +302,4 @@ class TrainContract(DriftContract, PrecisionContract):
     def test_different_models_are_refused(self) -> None:
         rows = 1 + (self.xb.rank == 1)
         with refused(ValueError, "rank 1 has other parameters"):
-            self.xb.train.wrap(self.harness.linear(WEIGHT[:rows], BIAS[:rows]))
+            self.xb.train.wrap(self.linear(WEIGHT[:rows], BIAS[:rows]))

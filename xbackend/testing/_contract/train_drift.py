@@ -33,7 +33,7 @@ class DriftContract(LayerContract):
     def _branching_model(self, seed: int) -> Any:
         draw = np.random.RandomState(seed).uniform
         layers = {
-            name: self.harness.linear(*(draw(-0.6, 0.6, s).astype("float32") for s in ((3, 3), 3)))
+            name: self.linear(*(draw(-0.6, 0.6, s).astype("float32") for s in ((3, 3), 3)))
             for name in _PARTS
         }
         return self._composite(_branching, **layers)
@@ -259,7 +259,7 @@ class DriftContract(LayerContract):
         weights = {name: draw(0, 0.03, shape).astype("float32") for name, shape in shapes.items()}
         results = []
         for alone in (False, True):
-            layers = {name: self.harness.linear(w, w[:, 0].copy()) for name, w in weights.items()}
+            layers = {name: self.linear(w, w[:, 0].copy()) for name, w in weights.items()}
             inner = self._composite(_branching, **layers)
             train.set_trainable(inner["right"], False)
             model = inner if alone else train.wrap(inner, "fsdp")

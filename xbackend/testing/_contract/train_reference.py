@@ -44,7 +44,7 @@ class LayerContract(Contract):
     """The base of the train group's classes."""
 
     def _layer(self, shift: float = 0) -> Any:
-        return self.xb.move(self.harness.linear(WEIGHT + np.float32(shift), BIAS))
+        return self.xb.move(self.linear(WEIGHT + np.float32(shift), BIAS))
 
     def _output(self, model: Any) -> Any:
         with self.xb.train.no_grad():

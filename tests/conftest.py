@@ -1,0 +1,16 @@
+"""`pytest` without a path is the quick check: `testpaths`, less the tests that start many jobs."""
+
+import pytest
+
+STARTS_JOBS = ("test_joining_times_out", "test_rejoining", "test_a_users_group", "test_spawned")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.args_source is pytest.Config.ArgsSource.TESTPATHS and not config.option.keyword:
+        long = [
+            item
+            for item in items
+            if hasattr(item.function, "on_each_rank") or item.name.startswith(STARTS_JOBS)
+        ]
+        config.hook.pytest_deselected(items=long)
+        items[:] = [item for item in items if item not in long]
