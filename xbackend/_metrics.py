@@ -148,10 +148,11 @@ class Metrics:
             raise InvalidTypeError(
                 f"{name} is a {kind_of(value)}. Pass a number or a one-element {xb.name} tensor."
             )
-        if any(size != 1 for size in value.shape) or "complex" in str(value.dtype):
+        form = value if hasattr(value, "shape") and hasattr(value, "dtype") else xb.describe(value)
+        if any(size != 1 for size in form.shape) or "complex" in str(form.dtype):
             raise InvalidValueError(
-                f"{name} must be one real number, but it is {value.dtype} of shape "
-                f"{list(value.shape)}. Take its mean, and pass its length as n."
+                f"{name} must be one real number, but it is {form.dtype} of shape "
+                f"{list(form.shape)}. Take its mean, and pass its length as n."
             )
         if is_tensor and runtime_of(xb).implements("xb_accumulate"):
             return value
