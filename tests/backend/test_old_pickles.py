@@ -1,5 +1,6 @@
 """What release 0.1.0 pickled still loads, and works."""
 
+import io
 import pickle
 
 import numpy as np
@@ -18,8 +19,17 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+class Relocating(pickle.Unpickler):
+    """Points the samples' paths, which begin with /fixtures, at this checkout."""
+
+    def find_class(self, module, name):
+        if name == "PosixPath":
+            return lambda root, *parts: ROOT.joinpath("tests", *parts)
+        return super().find_class(module, name)
+
+
 def old(name):
-    return pickle.loads(PICKLES[name])
+    return Relocating(io.BytesIO(PICKLES[name])).load()
 
 
 def batches(loader):
@@ -88,7 +98,6 @@ def test_reports_and_traces():
     assert old("trace")["(model)"]["0"].tolist() == [[3, 7]]
 
 
-def test_checkpoints(monkeypatch):
-    monkeypatch.chdir(FOLDER)
+def test_checkpoints():
     assert old("checkpoints").steps() == [3]
     assert old("checkpoints").restore({}, rng=False).step == old("restored").step == 3
