@@ -166,10 +166,10 @@ class Metrics:
 
     def _totals(self) -> dict[str, list[float]]:
         with _lock:
-            totals = {key: list(pair) for key, pair in self._host.items()}
-            columns = [dict(tensors) for tensors in self._device]
-        places = [(key, column) for column in (0, 1) for key in columns[column]]
-        if tensors := [*columns[0].values(), *columns[1].values()]:
+            totals = {key: pair.copy() for key, pair in self._host.items()}
+            places = [(key, column) for column in (0, 1) for key in self._device[column]]
+            tensors = [*self._device[0].values(), *self._device[1].values()]
+        if tensors:
             hooks = runtime_of(self._xb).hooks
             values = hooks.xb_read_scalars(tensors=tensors) or [
                 array.item() for array in hooks.xb_to_numpy(tensors=tensors)

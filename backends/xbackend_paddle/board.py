@@ -6,6 +6,7 @@ a few, it is quicker to leave the messages themselves there.
 
 from __future__ import annotations
 
+import os
 import selectors
 import struct
 import time
@@ -134,6 +135,8 @@ class Gather:
         if not self._asked:
             if (waited := time.monotonic() - self._since) > _EAGER_SECONDS:
                 time.sleep(min(waited / 8, 0.05))
+            elif hasattr(os, "sched_yield"):  # The store's thread may be waiting for this core.
+                os.sched_yield()
             self._asked = True
             board.ask(self._slot)
         answers = board.answers(seconds)

@@ -8,6 +8,7 @@ lack. Only when the digests differ, or a rank has failed, do all ranks compare w
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import pickle
 import struct
@@ -55,6 +56,11 @@ def _digest(data: bytes) -> tuple[int, ...]:
     return _WORDS.unpack(hashlib.blake2b(data, digest_size=_WORDS.size).digest())
 
 
+@functools.lru_cache(64)
+def _digest_of_terms(call: str, terms: str | None) -> tuple[int, ...]:
+    return _digest(f"{call}\0{terms}".encode(errors="surrogatepass"))
+
+
 class _Turn:
     """One rank's part in one exchange.
 
@@ -69,7 +75,7 @@ class _Turn:
         sends = offer.insists or (offer.terms is None and offer.value is not None)
         self._bytes = pickled(call, self.message) if sends else b""
         length = len(self._bytes)
-        self._terms = _digest(f"{call}\0{offer.terms}".encode(errors="surrogatepass"))
+        self._terms = _digest_of_terms(call, offer.terms)
         self._content = _digest(self._bytes) if 0 < length <= _DIGESTED_UP_TO else (0, 0, 0)
         troubled = failure is not None or bool(claims)
         self.frame = np.zeros(_FRAME)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from contextlib import suppress
@@ -58,6 +59,7 @@ class Watch:
         self._lock = threading.Lock()
         self._changed = threading.Event()
         self.rank = rank
+        self.pid = os.getpid()
         self.prefix = prefix
         self.timeout = timeout
         self.crowding = max(1.0, size / 64)  # a large job asks its one store less often

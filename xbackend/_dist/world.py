@@ -164,7 +164,8 @@ class World:
         size = len(part.ranks) if part else (live or self._identity.rank_and_size())[1]
         if size == 1:
             return None
-        if self._taking_turns or self._identity.native_worker() is not None:
+        has_joined_here = self._watch is not None and self._watch.pid == os.getpid()
+        if self._taking_turns or (not has_joined_here and self._identity.native_worker()):
             where = "main_first" if self._taking_turns else "a loader's worker"
             raise ExecutionError(
                 f"{call} is collective and cannot run inside {where}. Move it out."
