@@ -169,6 +169,9 @@ def batch_norm(
         result = _affine(_affine(input, None, -centre), paddle.rsqrt(variance + eps), None)
         result = _affine(result, weight, bias)
     if training:
+        if native and not (paddle.in_dynamic_mode() and input.place.is_cpu_place()):
+            # cuDNN writes the unbiased variance, and Paddle's own kernels the biased one.
+            variance = var(_cast(detach(input), _dtype(variance)), axes, False)
         unbiased = _unbiased(detach(variance), _count(input, axes))
         _track(running_mean, detach(centre), momentum)
         _track(running_var, unbiased, momentum)
