@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from typing import Any
 
@@ -18,6 +19,9 @@ from xbackend_paddle import private, train_private
 def synchronise(layer: Any, group: Any) -> None:
     """Do `xb_sync_norm`. Paddle's SyncBatchNorm runs on no CPU, and takes no group."""
     if not isinstance(layer, private.BATCH_NORMS) or isinstance(layer, nn.SyncBatchNorm):
+        return
+    if _translated_ops(layer) is not None:
+        layer.forward = functools.partial(_translated_across_ranks, layer, GroupHandle(group))
         return
     if all(type(layer).forward is not kind.forward for kind in private.BATCH_NORMS):
         raise UnsupportedError(
@@ -49,6 +53,49 @@ def _forward_across_ranks(layer: Any, group: GroupHandle, x: Any) -> Any:
         return type(layer).forward(layer, x)
     mean_so_far, variance_so_far, momentum, eps, is_last, act = train_private.norm_settings(layer)
     channel = x.ndim - 1 if is_last else 1
+    y, mean, variance, _ = _normalised(x, layer.weight, layer.bias, eps, channel, group.native)
+    _follow(mean_so_far, mean, 1 - momentum)
+    _follow(variance_so_far, variance, 1 - momentum)
+    return getattr(nn.functional, act)(y) if act else y
+
+
+def _translated_ops(layer: Any) -> Any:
+    """Return the module of torch's operators that a translated layer calls, or None."""
+    ops = getattr(type(layer).forward, "__globals__", {}).get("ops")
+    return ops if hasattr(ops, "batch_norm") and hasattr(ops, "_track") else None
+
+
+def _translated_across_ranks(layer: Any, group: GroupHandle, *inputs: Any, **kwargs: Any) -> Any:
+    """Run a translated layer's own code, with another `batch_norm` among its operators."""
+    ops = _translated_ops(layer)
+    local = ops.batch_norm
+
+    def batch_norm(*args: Any, **keywords: Any) -> Any:
+        given = inspect.signature(local).bind(*args, **keywords).arguments
+        x, weight, bias, mean_so_far, variance_so_far, training, momentum, eps, *_ = given.values()
+        if not (training and dist.is_initialized()):
+            return local(*args, **keywords)
+        y, mean, variance, count = _normalised(x, weight, bias, eps, 1, group.native)
+        _follow(mean_so_far, mean, momentum)
+        _follow(variance_so_far, variance * count / (count - 1).clip(min=1), momentum)
+        return y
+
+    ops.batch_norm = batch_norm
+    try:
+        return type(layer).forward(layer, *inputs, **kwargs)
+    finally:
+        ops.batch_norm = local
+
+
+def _follow(running: Any, now: Any, rate: float) -> None:
+    with train_private.plain_arithmetic():
+        running.lerp_(now.detach().astype(running.dtype), rate)
+
+
+def _normalised(
+    x: Any, weight: Any, bias: Any, eps: float, channel: int, group: Any
+) -> tuple[Any, Any, Any, Any]:
+    """Return the result, and the mean, the biased variance and the count over all ranks."""
     axes = [axis for axis in range(x.ndim) if axis != channel]
     per_channel = [-1 if axis == channel else 1 for axis in range(x.ndim)]
     own = math.prod(x.shape[axis] for axis in axes)
@@ -66,19 +113,14 @@ def _forward_across_ranks(layer: Any, group: GroupHandle, x: Any) -> Any:
             first + own * shift,
             second + (2 * first + own * shift) * shift,
         ]
-        count, total, squares = _SumOverRanks.apply(paddle.stack(moments), group.native).unbind()
+        count, total, squares = _SumOverRanks.apply(paddle.stack(moments), group).unbind()
         mean = total / count
         variance = (squares / count - mean.square()).clip(min=0)
-        with paddle.no_grad():
-            for running, now in ((mean_so_far, mean), (variance_so_far, variance)):
-                running.lerp_(now.detach().astype(running.dtype), 1 - momentum)
         factor = (variance + eps).rsqrt().astype(values.dtype)
-        if layer.weight is not None:
-            factor = factor * layer.weight
-        y = (centred - (mean - shift).astype(values.dtype).reshape(per_channel)) * factor.reshape(
-            per_channel
-        )
-        if layer.bias is not None:
-            y = y + layer.bias.reshape(per_channel)
-        y = y.astype(x.dtype)
-    return getattr(nn.functional, act)(y) if act else y
+        if weight is not None:
+            factor = factor * weight
+        offset = (mean - shift).astype(values.dtype)
+        y = (centred - offset.reshape(per_channel)) * factor.reshape(per_channel)
+        if bias is not None:
+            y = y + bias.reshape(per_channel)
+        return y.astype(x.dtype), mean, variance, count

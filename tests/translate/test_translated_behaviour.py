@@ -172,13 +172,23 @@ def test_a_twin_with_every_kind_of_buffer_trains_on_two_ranks(translated):
         import numpy as np, xbackend
         xb = xbackend.get("paddle")
         xb.setup("cpu")
-        model = xb.train.wrap(xbackend.load_translated({str(translated(samples.buffers)[0])!r}))
+        folder = {str(translated(samples.buffers)[0])!r}
+        model = xb.train.wrap(xbackend.load_translated(folder))
         optimizer = xb.train.optimizer(model, "sgd", lr=0.1)
         for _ in range(2):
             model(xb.to_tensor(np.random.randn(3, 4).astype("float32"))).square().sum().backward()
             xb.train.step(optimizer)
         weights = xb.to_numpy(xb.dist.all_gather(xb.unwrap(model).linear.weight.detach()))
         assert (weights[:4] == weights[4:]).all()
+
+        # With sync_norms, two ranks give what one process gives for the whole batch.
+        alone, spread = (xbackend.load_translated(folder, check=False).norm for _ in range(2))
+        x = xb.to_tensor(np.cos(np.arange(20, dtype="float32")).reshape(5, 4))
+        rows = slice(1, None) if xb.rank else slice(1)
+        found = xb.train.wrap(spread, sync_norms=True)(x[rows])
+        np.testing.assert_allclose(found.numpy(), alone(x)[rows].numpy(), atol=1e-5)
+        for name, tensor in alone.state_dict().items():
+            np.testing.assert_allclose(spread.state_dict()[name], tensor, atol=1e-6)
     """
     script = write(translated(samples.buffers)[0] / "job" / "job.py", source)
     done = run("-m", "xbackend", "run", "-n", 2, script, XBACKEND="paddle")
