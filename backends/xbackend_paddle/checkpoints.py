@@ -10,22 +10,23 @@ from paddle.optimizer import lr
 
 from xbackend import hookimpl
 from xbackend.hookspecs.checkpoints import TensorShard
-from xbackend_paddle import shards_private, state_private
+from xbackend_paddle import shards_private
 
 _RUN = 1 << 22
 
 
 @hookimpl
 def xb_open_shards(model: Any, writable: bool) -> AbstractContextManager[Any] | None:
-    wrappers = [m for m in model.sublayers(include_self=True) if state_private.slices_weights(m)]
-    return shards_private.slices_of(wrappers, writable) if wrappers else None
+    return shards_private.opened(model, writable)
 
 
 @hookimpl
 def xb_shard(tensor: Any, parameter: Any) -> TensorShard | None:
     run = shards_private.run_of(parameter)
     local = shards_private.own_slice(parameter) if tensor is parameter else tensor
-    return None if run is None or local is None else TensorShard(local, run.start, run.ranks)
+    if run is None or local is None:
+        return None
+    return TensorShard(local, run.start, run.group.nranks)
 
 
 @hookimpl

@@ -227,8 +227,14 @@ def whole(parameter: Any) -> Any:
     wrapper = sharding_of(parameter)
     if wrapper is None or parameter.status == "all":
         return parameter
+    return joined_slices(parameter, wrapper._group)
+
+
+def joined_slices(parameter: Any, group: Any) -> Any:
+    """Gather a parameter's slices. The wrapper's own `get_all_parameters` cannot be undone."""
     slices: list[Any] = []
-    paddle.distributed.all_gather(slices, parameter.fw_storage.detach(), group=wrapper._group)
+    own = parameter.fw_storage.detach().to(paddle.get_device(), blocking=True)  # if offloaded
+    paddle.distributed.all_gather(slices, own, group=group)
     return paddle.concat(slices)[: parameter._numel()].reshape(parameter.shape)
 
 

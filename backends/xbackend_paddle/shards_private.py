@@ -1,4 +1,4 @@
-"""What checkpoints need to know of group sharding's third stage, all of which is private API.
+"""Reading and writing the slices of group sharding's third stage, which takes private API.
 
 It flattens and pads each large parameter, and gives every rank an equal run of it. The optimizer
 keeps its moments for that run, under the name of a stand-in.
@@ -7,36 +7,43 @@ keeps its moments for that run, under the name of a stand-in.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import paddle
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 
 from xbackend import UnsupportedError
 from xbackend_paddle import sharded_private
 
 
 class Run(NamedTuple):
-    """This rank's elements of a flattened parameter, and the number of ranks that share it."""
+    """This rank's elements of a flattened parameter, and the ranks that share it."""
 
     start: int
     stop: int
-    ranks: int
+    group: Any
 
 
 _runs: dict[int, Run] = {}  # by the id of a parameter, while its model is open
 
 
+def opened(model: Any, writable: bool) -> AbstractContextManager[None] | None:
+    """Return a context in which `run_of` answers for the model, or None if it has no slices."""
+    layers = model.sublayers(include_self=True)
+    wrappers = [layer for layer in layers if isinstance(layer, GroupShardedStage3)]
+    return _runs_known(wrappers, writable) if wrappers else None
+
+
 @contextmanager
-def slices_of(wrappers: list[Any], writable: bool) -> Iterator[None]:
-    """Let `run_of` answer for the wrappers' parameters."""
+def _runs_known(wrappers: list[Any], writable: bool) -> Iterator[None]:
     pairs = [(wrapper, parameter) for wrapper in wrappers for parameter in wrapper.parameters()]
     for wrapper, parameter in pairs:
         if writable and sharded_private.sharding_of(parameter):
-            wrapper.release(parameter)  # A copy that was gathered ahead would outlive the restore.
+            wrapper.release(parameter)  # A copy that was gathered ahead would outlive the change.
         if (runs := wrapper._param2buffer.get(parameter.name)) is not None:
             start, stop = runs[wrapper._rank]
-            _runs[id(parameter)] = Run(start, stop, len(runs))
+            _runs[id(parameter)] = Run(start, stop, wrapper._group)
     try:
         yield
         for wrapper, parameter in pairs if writable else ():
@@ -54,6 +61,20 @@ def run_of(parameter: Any) -> Run | None:
 def own_slice(parameter: Any) -> Any:
     """Return a parameter's slice, or None while it is whole, as after a lone forward pass."""
     return parameter.fw_storage if getattr(parameter, "status", None) == "part" else None
+
+
+def gathered(parameter: Any) -> Any:
+    """Return a sliced parameter's whole values, on every rank. Return None for any other."""
+    if own_slice(parameter) is None:
+        return None
+    return sharded_private.joined_slices(parameter, _runs[id(parameter)].group)
+
+
+def own_run(parameter: Any, values: Any) -> Any:
+    """Return the part of a parameter's whole `values` that belongs in this rank's slice."""
+    run, flat = _runs[id(parameter)], values.flatten()
+    padding = paddle.zeros([run.stop - run.start], flat.dtype).to(flat.place, blocking=True)
+    return paddle.concat([flat, padding])[run.start : run.stop]
 
 
 def drop_gradient(parameter: Any) -> None:
@@ -98,8 +119,7 @@ def _refresh_masters(wrapper: Any, parameter: Any) -> None:
         own, run = own_slice(parameter), run_of(parameter)
         wide = (parameter if own is None else own).detach().astype("float32")
         if own is None and run is not None:
-            padding = paddle.zeros([(run.stop - run.start) * run.ranks], "float32")
-            wide = paddle.concat([wide.flatten(), padding])[run.start : run.stop]
+            wide = own_run(parameter, wide)
         rounded = master.astype(parameter.dtype).astype("float32")
         if not paddle.equal_all(rounded.to(wide.place, blocking=True), wide):
             master.copy_(wide, True)

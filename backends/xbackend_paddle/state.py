@@ -11,7 +11,7 @@ from paddle import nn
 
 from xbackend import UnsupportedError, hookimpl
 from xbackend.hookspecs.state import LayerKind, LayerParts, Layout, WeightRule
-from xbackend_paddle import state_private
+from xbackend_paddle import shards_private, state_private
 
 _IMITATIONS = getattr(getattr(paddle, "compat", None), "nn", None)
 _IMITATED_LINEAR = getattr(_IMITATIONS, "Linear", ())
@@ -81,17 +81,7 @@ def xb_layer_parts(layer: Any) -> LayerParts:
 
 @hookimpl
 def xb_unshard(model: Any, writable: bool) -> AbstractContextManager[Any] | None:
-    wrappers = [m for m in model.sublayers(include_self=True) if state_private.slices_weights(m)]
-    return _gathered(wrappers, writable) if wrappers else None
-
-
-@contextmanager
-def _gathered(wrappers: list[Any], writable: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        for wrapper in wrappers:
-            for parameter in wrapper.parameters():
-                stack.enter_context(state_private.unsliced(wrapper, parameter, writable))
-        yield
+    return shards_private.opened(model, writable)
 
 
 @hookimpl
@@ -106,13 +96,17 @@ def xb_tensor_address(tensor: Any, writable: bool) -> int | None:
 
 @hookimpl
 def xb_whole_tensor(tensor: Any) -> Any:
-    return paddle.distributed.unshard_dtensor(tensor.detach()) if tensor.is_dist() else None
+    if tensor.is_dist():
+        return paddle.distributed.unshard_dtensor(tensor.detach())
+    return shards_private.gathered(tensor)
 
 
 @hookimpl
 def xb_assign(tensor: Any, value: Any) -> None:
     if tensor.is_dist():
         tensor.set_value(value)
+    elif (own := shards_private.own_slice(tensor)) is not None:
+        own.copy_(shards_private.own_run(tensor, value), True)
     elif tensor.size:
         # Unlike set_value, this writes into the tensor's own memory, which an RNN's weights share
         # with cuDNN's flat copy of them.

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import paddle
@@ -59,39 +57,6 @@ def normalized_shape(layer: Any) -> tuple[int, ...]:
 def note_change(tensor: Any) -> None:
     """Make a backward pass that needs the tensor's earlier values raise."""
     tensor._bump_inplace_version()
-
-
-def slices_weights(layer: Any) -> bool:
-    """Tell whether `layer` is the wrapper of GroupSharded's third stage."""
-    return any(base.__name__ == "GroupShardedStage3" for base in type(layer).__mro__)
-
-
-@contextmanager
-def unsliced(wrapper: Any, parameter: Any, writable: bool) -> Iterator[None]:
-    """Give a parameter of the third stage its whole values for a while.
-
-    The wrapper's own `get_all_parameters` cannot be undone, and unhooks its optimizer.
-    """
-    if getattr(parameter, "status", None) != "part" or parameter.fw_storage is None:
-        yield
-        return
-    own = parameter.fw_storage
-    slices: list[Any] = []
-    with paddle.no_grad():
-        paddle.distributed.all_gather(slices, own.to(paddle.get_device()), group=wrapper._group)
-        padded = paddle.concat(slices)
-        padded._slice(0, math.prod(parameter.shape))._share_buffer_to(parameter)
-    try:
-        yield
-        if writable:
-            start, stop = wrapper._param2buffer[parameter.name][wrapper._rank]
-            own.copy_(padded._slice(start, stop), True)
-            masters = wrapper._optim._master_weights
-            for master in (masters.get(own.name), getattr(parameter, "master_weight", None)):
-                if master is not None:
-                    master.copy_(own.astype("float32"), True)
-    finally:
-        parameter._clear_data()
 
 
 def to_static_is_enabled() -> bool:

@@ -141,6 +141,22 @@ def check_a_lazy_model_is_filled_after_wrap():
     assert_close(trained(model), trained(stack(wide), X))
 
 
+def check_sharded_weights_are_saved_and_loaded_without_gathering_the_model():
+    model, source = xb.train.wrap(stack(1025), "fsdp"), stack(1025)
+    weight, wanted = (xb.unwrap(each).blocks[1][1].weight for each in (model, source))
+    wanted.set_value(wanted * 2)
+
+    def unchanged(array):
+        assert not weight._is_initialized()
+        return array
+
+    xbackend.load_weights(model, source, transform={"weight": unchanged})
+    xbackend.save_weights(model, FOLDER / "sliced.safetensors")
+    saved = xbackend.read_weights(FOLDER / "sliced.safetensors")["blocks.1.1.weight"]
+    np.testing.assert_array_equal(saved.T, wanted.numpy())
+    assert_close(trained(model), trained(source, X))
+
+
 def check_sharded_optimizers_that_users_built():
     results = []
     for alone in (True, False):
