@@ -74,3 +74,16 @@ def test_a_warning_a_preemption_and_the_resumes(cluster, tmp_path, backend):
     assert sorted(sample for row in rows for sample in row["samples"]) == list(range(SAMPLES))
     assert not (folder / "metrics.dropped.txt").exists()
     assert output().endswith("srun ended with 0\n")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_slurms_own_timer_gives_the_warning(cluster, tmp_path):
+    write(tmp_path / "job.py", JOB.replace(str(SAMPLES), str(10 * SAMPLES)))
+    write(tmp_path / "job.sh", BATCH.rpartition("[ -n")[0])
+    done = cluster.run("sbatch --wait --time=3 --signal=USR1@60 job.sh", tmp_path, XBACKEND="torch")
+    assert done.code == 0, done.output
+    assert (tmp_path / "out").read_text().endswith("srun ended with 0\n")
+    (record,) = tmp_path.glob("runs/*/run.json")
+    assert json.loads(record.read_text())["starts"][0]["outcome"] == "stopped"
+    assert list(record.parent.glob("checkpoints/step-*"))

@@ -8,6 +8,7 @@ import ctypes
 import importlib
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -18,10 +19,12 @@ import numpy as np
 import pytest
 
 import xbackend
+from programs import ROOT
 from xbackend._backend import runtime_of
 from xbackend._cluster.addresses import free_port
 from xbackend._dist import transport
 from xbackend._dist.groups import members_of
+from xbackend.testing._contract.base import start_method
 from xbackend.testing._local_jobs import rank_environments
 
 TIMEOUT = 3
@@ -234,6 +237,39 @@ def a_grid_of_native_groups(xb):
         metrics = xbackend.Metrics(xb, group=group)
         metrics.update({str(index): xb.rank for index in range(100)})
         assert set(metrics.compute().values()) == {mean}
+
+    # Two ranks saved this one. Both groups of three must go on from it.
+    saved = xbackend.Checkpoints(xb, ROOT / "tests" / "fixtures" / "job-v2" / xb.name)
+    metrics = xbackend.Metrics(xb, group=own)
+    warned = pytest.warns(RuntimeWarning, match="averages over a group")
+    with contextlib.nullcontext() if found.rank else warned:
+        restored = saved.restore({"metrics": metrics})
+    assert metrics.compute() == pytest.approx(restored.extra["metrics"])
+
+    samples = xbackend.shard(xb, range(12))
+    loader = xbackend.Loader(xb, samples, 4, group=own, num_workers=1)
+    with start_method("spawn") if xb.rank == 5 else contextlib.nullcontext():
+        assert xb.to_numpy(next(iter(loader))).tolist() == [*range(xb.rank // 2, 12, 3)]
+
+
+@job(2)
+def each_rank_restores_from_its_own_copy(xb):
+    xb.setup("cpu", seed=0, timeout=120)
+    metrics = xbackend.Metrics(xb)
+    metrics.update({"rank": xb.rank})
+    xbackend.Checkpoints(xb, "saved").save(1, {"metrics": metrics})
+    # As on two machines: the path that rank 0 uses leads nowhere on rank 1.
+    os.makedirs(f"disk-{xb.rank}")
+    os.chdir(f"disk-{xb.rank}")
+    place = f"/proc/self/cwd/copy-{xb.rank}"
+    checkpoints, restored = xbackend.Checkpoints(xb, place), xbackend.Metrics(xb)
+    if xb.is_main:
+        shutil.copytree("../saved", place)
+    with pytest.raises(OSError, match="Rank 1 does not see .* give each rank a copy"):
+        checkpoints.restore({"metrics": restored})
+    shutil.copytree("../saved", place, dirs_exist_ok=True)
+    assert checkpoints.restore({"metrics": restored}).exact
+    assert restored.state_dict() == metrics.state_dict()
 
 
 @job(2)

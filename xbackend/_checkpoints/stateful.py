@@ -18,7 +18,7 @@ from xbackend._base.errors import (
 from xbackend._checkpoints.values import Detached, attach, path_of, unread
 from xbackend._data import Loader
 from xbackend._dist.ranks import Ranks
-from xbackend._metrics import Metrics, merge_states
+from xbackend._metrics import Metrics, regrouped_state
 from xbackend._plugins.discovery import catalogue
 from xbackend._storage import Checkpoint, Entry
 
@@ -86,7 +86,7 @@ def prepare_stateful(xb: Backend, thing: Any, checkpoint: Checkpoint, name: str)
     if checkpoint.world_size == xb.world_size:
         state = state_of(xb.rank)
     elif isinstance(thing, Metrics):
-        state = merge_states([*map(state_of, range(checkpoint.world_size * xb.is_main))])
+        state = regrouped_state(thing, lambda: [*map(state_of, range(checkpoint.world_size))], path)
     else:
         state = state_of(0)
         differs = len(saved["ranks"]) > 1 or checkpoint.objects[name].differs
