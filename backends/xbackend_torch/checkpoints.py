@@ -14,29 +14,27 @@ from xbackend import hookimpl
 from xbackend.hookspecs.checkpoints import TensorShard
 from xbackend_torch import optimizer_private, private, state
 
-_DTENSOR = "torch.distributed.tensor"
 _RUN = 1 << 22
-
-
-def _is_spread(tensor: Any) -> bool:
-    return private.is_loaded_subclass(type(tensor), _DTENSOR, "DTensor")
 
 
 @hookimpl
 def xb_open_shards(model: Any, writable: bool) -> AbstractContextManager[Any] | None:
-    if _DTENSOR not in sys.modules:
+    if private.DTENSOR not in sys.modules:
         return None
     tensors = itertools.chain(model.parameters(), model.buffers())
-    kinds = {type(way) for t in tensors if _is_spread(t) for way in t.placements}
+    kinds = {type(way) for t in tensors if private.is_spread(t) for way in t.placements}
     # A partial sum, or the strided shard of FSDP over tensor parallelism, is not one box.
-    if kinds and kinds <= {sys.modules[_DTENSOR].Shard, sys.modules[_DTENSOR].Replicate}:
+    if kinds and kinds <= {
+        sys.modules[private.DTENSOR].Shard,
+        sys.modules[private.DTENSOR].Replicate,
+    }:
         return state.xb_unshard(model, writable)
     return None
 
 
 @hookimpl
 def xb_shard(tensor: Any, parameter: Any) -> TensorShard | None:
-    if not _is_spread(tensor):
+    if not private.is_spread(tensor):
         return None
     start, ranks, is_first = _place(tensor.shape, tensor.device_mesh, tensor.placements)
     with torch.no_grad():
@@ -61,7 +59,7 @@ def _place(shape: Any, mesh: Any, placements: Any) -> tuple[tuple[int, ...], int
 @hookimpl
 def xb_digest(tensor: Any) -> str | None:
     # mps has no float64.
-    if tensor.is_cpu or tensor.is_mps or tensor.is_complex() or _is_spread(tensor):
+    if tensor.is_cpu or tensor.is_mps or tensor.is_complex() or private.is_spread(tensor):
         return None
     flat = tensor.detach().reshape(-1)
     ramp = torch.arange(1, min(len(flat), _RUN) + 1, dtype=torch.float64, device=flat.device)

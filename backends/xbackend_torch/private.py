@@ -20,12 +20,18 @@ _WRAPPERS = (
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
 )
 
+DTENSOR = "torch.distributed.tensor"
 BatchNormBase = torch.nn.modules.batchnorm._NormBase  # of batch and instance norms
 
 
 def is_loaded_subclass(kind: type, module: str, name: str) -> bool:
     """Tell whether `kind` derives from `module.name`, without importing the module."""
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+
+def is_spread(tensor: Any) -> bool:
+    """Tell whether a tensor is a DTensor."""
+    return is_loaded_subclass(type(tensor), DTENSOR, "DTensor")
 
 
 def inner_attribute(kind: type) -> str | None:

@@ -31,7 +31,6 @@ _KINDS: dict[type, LayerKind] = {
     nn.TransformerDecoderLayer: "decoder_layer",
 }
 _FSDP = "torch.distributed.fsdp"
-_DTENSOR = "torch.distributed.tensor"
 
 
 @hookimpl
@@ -92,10 +91,6 @@ def _problem_with(tensor: Any) -> str | None:
     return None
 
 
-def _is_spread(tensor: Any) -> bool:
-    return private.is_loaded_subclass(type(tensor), _DTENSOR, "DTensor")
-
-
 def _layers_of_class(model: Any, name: str) -> list[Any]:
     return [m for m in model.modules() if private.is_loaded_subclass(type(m), _FSDP, name)]
 
@@ -103,7 +98,7 @@ def _layers_of_class(model: Any, name: str) -> list[Any]:
 @hookimpl
 def xb_unshard(model: Any, writable: bool) -> AbstractContextManager[Any] | None:
     in_place = _layers_of_class(model, "FSDPModule")
-    if in_place or any(map(_is_spread, model.parameters())):
+    if in_place or any(map(private.is_spread, model.parameters())):
         return _resharded(in_place)
     wrappers = _layers_of_class(model, "FullyShardedDataParallel")
     wrapped = {layer for wrapper in wrappers for layer in wrapper.modules()}
@@ -128,7 +123,7 @@ def _resharded(layers: list[Any]) -> Iterator[None]:
 
 @hookimpl
 def xb_whole_tensor(tensor: Any) -> Any:
-    return tensor.detach().full_tensor() if _is_spread(tensor) else None
+    return tensor.detach().full_tensor() if private.is_spread(tensor) else None
 
 
 @hookimpl
@@ -145,8 +140,8 @@ def xb_tensor_address(tensor: Any, writable: bool) -> int | None:
 
 @hookimpl
 def xb_assign(tensor: Any, value: Any) -> None:
-    if _is_spread(tensor):
-        distribute = sys.modules[_DTENSOR].distribute_tensor
+    if private.is_spread(tensor):
+        distribute = sys.modules[private.DTENSOR].distribute_tensor
         value = distribute(value, tensor.device_mesh, tensor.placements)
     with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
         tensor.copy_(value)

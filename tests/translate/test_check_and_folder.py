@@ -150,6 +150,6 @@ def test_the_command_checks_without_importing_paddle(tmp_path):
     assert "Checked on" in done.output
     assert "Paddle is here: False" in done.output
     assert json.loads((tmp_path / "twin" / "manifest.json").read_text())["checked"] is True
-    for factory, message in (("mine", "MODULE:FACTORY"), ("other:example", "Cannot find")):
+    for factory, message in (("mine", "MODULE:FACTORY"), ("other:example", "cannot import other")):
         done = run("-m", "xbackend", "translate", factory, "twin", cwd=tmp_path)
         assert (done.code, message in done.output) == (1, True), done.output

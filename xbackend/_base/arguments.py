@@ -36,6 +36,16 @@ def real_number(
     return number
 
 
+def switch(name: str, value: object) -> bool:
+    """Return `value` as a bool. 0 and 1 pass; text does not, since "false" would be true."""
+    is_whole = isinstance(value, numbers.Integral) or kind_of(value).startswith("numpy.bool")
+    if not (is_whole and value in (0, 1)):
+        raise InvalidTypeError(
+            f"{name} must be True or False, not {value!r} ({type(value).__name__})."
+        )
+    return bool(value)
+
+
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     """Return `value` if it is one of `choices`."""
     if isinstance(value, str) and value in choices:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import gc
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
 from xbackend._backend import Backend, runtime_of
-from xbackend._base.arguments import one_of, whole_number
+from xbackend._base.arguments import one_of, switch, whole_number
+from xbackend._base.collector import collector_paused
 from xbackend._base.errors import InvalidTypeError, InvalidValueError, StorageError
 from xbackend._checkpoints.flight import Flight
 from xbackend._checkpoints.loads import Load, Restored, open_together
@@ -129,14 +129,18 @@ class Checkpoints:
 
         def arguments() -> dict[str, Any]:
             scores.append(_score(xb, score))
-            switches = _switches(wait=wait, trainable_only=trainable_only)
-            return {"step": whole_number("step", step), **switches}
+            return {
+                "step": whole_number("step", step),
+                "wait": switch("wait", wait),
+                "trainable_only": switch("trainable_only", trainable_only),
+            }
 
         given = _agreed(xb, "Checkpoints.save", objects, arguments)
         heading = Manifest(
             int(step), xb.name, ranks.size, score=scores[0], mode=self._retention.mode
         )
-        with _collector_paused(), ExitStack() as stack, ExitStack() as unpublished:
+        # With many tensors, the garbage collector would take as long as the work itself.
+        with collector_paused(), ExitStack() as stack, ExitStack() as unpublished:
             models = ranks.each(lambda: given.open_models(stack))
             snapshot = ranks.each(lambda: Snapshot(xb, given, models, extra))
             draft, flags, absent = self._begin(ranks, heading.step, snapshot, unpublished)
@@ -219,13 +223,13 @@ class Checkpoints:
             xb,
             "Checkpoints.restore",
             objects,
-            lambda: {"step": _wanted(step), **_switches(strict=strict)},
+            lambda: {"step": _wanted(step), "strict": switch("strict", strict)},
         )
         search = Search(self._directory, _wanted(step), mode)
         checkpoint = open_together(ranks, search, self._folders_of, self._shared_place())
         if checkpoint is None:
             return None
-        with _collector_paused(), ExitStack() as stack:
+        with collector_paused(), ExitStack() as stack:
             models = ranks.each(lambda: given.open_models(stack, writable=True))
             fit = Fit(rename, transform, strict)
             return ranks.each(lambda: Load(xb, given, models, checkpoint, fit, rng)).apply(ranks)
@@ -275,18 +279,6 @@ class Checkpoints:
         return [self._reached(place) / name, self._directory.directory / name]
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """With many tensors, the garbage collector would take as long as the work itself."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _agreed(
     xb: Backend, call: str, objects: Mapping[str, Any], arguments: Callable[[], dict[str, Any]]
 ) -> Objects:
@@ -305,13 +297,6 @@ def _agreed(
                 f"Rank 0 passed {calls[0]}, but rank {rank} {theirs}. Pass the same on every rank."
             )
     return checked[0]
-
-
-def _switches(**switches: object) -> dict[str, object]:
-    for name, value in switches.items():
-        if not isinstance(value, bool):
-            raise InvalidTypeError(f"{name} must be True or False, not {value!r}.")
-    return switches
 
 
 def _wanted(step: object) -> int | str | None:

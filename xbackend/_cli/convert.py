@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
-import importlib
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,14 +10,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from xbackend._base.arguments import did_you_mean
 from xbackend._base.errors import (
     ExecutionError,
     InvalidTypeError,
     InvalidValueError,
-    UnavailableError,
     describe_error,
 )
+from xbackend._cli.factories import find_factory
 from xbackend._formats import places
 from xbackend._formats.urls import locate
 from xbackend._weights.live import backend_of, model_backend
@@ -115,31 +111,7 @@ def _with_progress(
 
 
 def _build(spec: str) -> Any:
-    module_name, _, path = spec.rpartition(":")
-    if not module_name or not path:
-        raise InvalidValueError(
-            f"--model must be MODULE:FACTORY, such as paddle.vision.models:resnet18, not {spec!r}."
-        )
-    folder = os.getcwd()  # A console script does not look there by itself.
-    if module_name.endswith(".py"):
-        folder, module_name = str(Path(module_name).resolve().parent), Path(module_name).stem
-    sys.path.insert(0, folder)
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
-        raise UnavailableError(
-            f"--model: cannot import {module_name}: {describe_error(error)}"
-        ) from error
-    try:
-        factory = functools.reduce(getattr, path.split("."), module)
-    except AttributeError:
-        raise InvalidValueError(
-            f"--model: {module_name} has no {path!r}.{did_you_mean(path, dir(module))}"
-        ) from None
-    return _call(factory, spec)
-
-
-def _call(factory: Any, spec: str) -> Any:
+    factory = find_factory(spec)
     if model_backend(factory) is not None:
         return factory
     try:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
-import pkgutil
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import xbackend
-from xbackend._base.errors import InvalidValueError, describe_error
+from xbackend._base.errors import InvalidValueError
+from xbackend._cli.factories import find_factory
 
 _RESULT = "(model, args), (model, args, kwargs), or a dict of model, args, kwargs and dynamic"
 _KEYS = ("model", "args", "kwargs", "dynamic")
@@ -31,16 +29,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _call(name: str) -> Any:
-    if not all(name.partition(":")):
-        raise InvalidValueError(f"{name!r} must be MODULE:FACTORY, such as my_model:example.")
-    sys.path.insert(0, os.getcwd())  # as python -m has it
-    try:
-        factory = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InvalidValueError(
-            f"Cannot find {name}: {describe_error(error)}. Run this in the folder that holds the "
-            "module, and leave .py out."
-        ) from error
+    factory = find_factory(name)
     if not callable(factory) or hasattr(factory, "forward"):
         raise InvalidValueError(f"{name} must be a function that returns {_RESULT}.")
     return factory()

@@ -42,18 +42,6 @@ def stop_signals_held() -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Keep new workers from collecting the parent's garbage, whose destructors can hang there."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def _end_with_parent(parent: int) -> None:
     creator = multiprocessing.parent_process()  # a fork server, not our parent, may have forked us
     while os.getppid() == parent and (creator is None or creator.is_alive()):

@@ -8,14 +8,14 @@ from contextlib import closing
 from typing import Any
 
 from xbackend._backend import Backend, runtime_of
-from xbackend._base.arguments import one_of, whole_number
+from xbackend._base.arguments import one_of, switch, whole_number
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._base.seeds import check_seed
 from xbackend._data.cursor import Cursor
 from xbackend._data.datasets import is_indexed
 from xbackend._data.pipeline import Pipeline
 from xbackend._data.progress import Pass, Progress
-from xbackend._data.settings import DEFAULT_PREFETCH, Settings, refuse_columns, switch
+from xbackend._data.settings import DEFAULT_PREFETCH, Settings, refuse_columns
 from xbackend._data.shards import Shard, group_of, require_iterable
 
 
@@ -94,12 +94,12 @@ class Loader:
             # Splitting a shard's source here gives each rank the same items, and needs no talking.
             dataset=dataset.source if isinstance(dataset, Shard) else dataset,
             indexed=is_indexed(dataset),
-            sharded=switch("sharded", sharded) and not isinstance(dataset, Shard),
+            sharded=switch("sharded", sharded or False) and not isinstance(dataset, Shard),
             size=sum(whole_number(name, size, 1) for name, size in given.items()),
             is_global=global_batch_size is not None,
             sampler=batch_sampler,
-            shuffle=switch("shuffle", shuffle),
-            seed_samples=switch("seed_samples", seed_samples),
+            shuffle=switch("shuffle", shuffle or False),
+            seed_samples=switch("seed_samples", seed_samples or False),
             tail=one_of("tail", tail, ("pad", "drop", "exact")),
             num_workers=whole_number("num_workers", num_workers),
             collate=collate,

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from xbackend._backend import Backend, runtime_of
 from xbackend._base.devices import Device
@@ -18,16 +15,6 @@ from xbackend._dist.groups import members_of
 from xbackend._dist.members import Members
 
 DEFAULT_PREFETCH = 2  # what `xb_start_workers` does
-
-
-def switch(name: str, value: object) -> bool:
-    """Return `value` as a bool. Text is refused, because "false" would count as true."""
-    is_bit = isinstance(value, (numbers.Integral, np.bool_)) and value in (0, 1)
-    if value is not None and not is_bit:
-        raise InvalidTypeError(
-            f"{name} must be True or False, not {value!r} ({type(value).__name__})."
-        )
-    return bool(value)
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from xbackend._backend import runtime_of
+from xbackend._base.collector import collector_paused
 from xbackend._base.errors import ExecutionError, XBackendError, describe_error
 from xbackend._base.seeds import generator_seeds
 from xbackend._data.failures import in_parent, require_picklable
 from xbackend._data.generators import Generators, is_loop_thread
-from xbackend._data.job import Job, Task, collector_paused, stop_signals_held, unpack
+from xbackend._data.job import Job, Task, stop_signals_held, unpack
 from xbackend._data.readers import Course, Feed, Read, ShardedReader
 from xbackend._data.settings import DEFAULT_PREFETCH, Settings
 from xbackend.hookspecs.data import WorkerPool
@@ -108,6 +109,7 @@ class Pool:
         work: dict[str, Any] = {"job": Job(self._feed, count), "tasks": self._tasks}
         is_usual = prefetch == DEFAULT_PREFETCH and is_loop_thread(xb)
         try:
+            # New workers must not collect the parent's garbage, whose destructors can hang there.
             with stop_signals_held(), collector_paused():
                 if is_usual or not runtime.implements("xb_start_pool"):
                     with Generators(xb).borrowed(key):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from xbackend._base.arguments import kind_of, whole_number
-from xbackend._base.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._dist import gathers, reductions
 from xbackend._dist.channel import Offer
 from xbackend._dist.members import Members
@@ -160,11 +160,8 @@ class Dist(_Collectives):
         runtime = job.runtime
 
         def offer() -> list[int]:
-            if job.size > 1 and not runtime.implements("xb_new_group"):
-                raise UnsupportedError(
-                    f"The {runtime.name} backend cannot make groups: it lacks the hook "
-                    "xb_new_group. Use a backend that has it."
-                )
+            if job.size > 1:
+                runtime.require_hook("xb_new_group", "new_group")
             return _checked_ranks(ranks, job.size)
 
         chosen = job.alike("new_group", "ranks", offer)

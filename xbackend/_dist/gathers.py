@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xbackend._base.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from xbackend._base.arguments import switch
+from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._dist.leaves import Form, Leaves
 from xbackend._dist.members import Members, require_same
 from xbackend._dist.reductions import all_reduce
@@ -58,8 +59,7 @@ def all_gather(members: Members, x: Any, alias: Any, pad: Any, grad: bool) -> An
 
 
 def _share(members: Members, leaves: Leaves, pad: Any, grad: bool) -> _Share:
-    if not isinstance(grad, bool):
-        raise InvalidTypeError(f"grad must be True or False, not {grad!r}.")
+    grad = switch("grad", grad)
     if isinstance(pad, np.generic):
         pad = pad.item()
     if pad is not None and not isinstance(pad, numbers.Number):
@@ -69,12 +69,8 @@ def _share(members: Members, leaves: Leaves, pad: Any, grad: bool) -> _Share:
     tracked = []
     if grad:
         tensors = {name: leaf for name, leaf in leaves.named.items() if leaves.is_tensor(leaf)}
-        flags = members.runtime.hooks.xb_records_graph(tensors=[*tensors.values()])
-        if flags is None:
-            raise UnsupportedError(
-                f"The {members.runtime.name} backend cannot keep a graph through all_gather: it "
-                "lacks the hook xb_records_graph. Pass grad=False."
-            )
+        members.runtime.require_hook("xb_records_graph", "all_gather(grad=True)")
+        flags = members.runtime.hooks.xb_records_graph(tensors=[*tensors.values()]) or []
         tracked = [name for name, flag in zip(tensors, flags, strict=True) if flag]
     return _Share(pad, grad, {name: leaves.array(name) for name in leaves.named}, tracked)
 

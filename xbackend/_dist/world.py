@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -25,8 +25,6 @@ from xbackend._dist.device_link import DeviceLink
 from xbackend._dist.watch import Failure, Watch
 from xbackend._plugins import registry
 from xbackend._runtime import Runtime, runtime_named
-
-_Value = TypeVar("_Value")
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -116,15 +114,6 @@ class World:
         watch = self._latest_watch
         return [] if watch is None else [r for r in sorted(watch.marks) if watch.has_ended(r)]
 
-    def exchange(
-        self, call: str, make: Callable[[], _Value], *, patient: bool = False
-    ) -> list[_Value]:
-        """Return every rank's `make()`; if one raises, all do. Collective.
-
-        A `patient` exchange waits for as long as the peers' processes run.
-        """
-        return list(self.settle(call, lambda: Offer(make()), None, patient=patient))
-
     def settle(
         self, call: str, make: Callable[[], Offer], part: Subgroup | None, *, patient: bool
     ) -> list[Any] | NDArray[Any]:
@@ -212,8 +201,9 @@ class World:
         for other in registry.imported_besides(self._backend.name):
             if "dist" in other.capabilities and other.hooks.xb_process_group() is not None:
                 # The other framework's store has the launcher's port.
-                port = world_of(runtime_named(other.name)).exchange("setup", free_port)[0]
-                return address._replace(port=port, store_is_running=False)
+                theirs = world_of(runtime_named(other.name))
+                ports = theirs.settle("setup", lambda: Offer(free_port()), None, patient=False)
+                return address._replace(port=ports[0], store_is_running=False)
         if not address.store_is_running:
             return roll_call(address, place.rank, place.world_size, timeout)
         return address

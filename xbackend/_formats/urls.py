@@ -224,7 +224,7 @@ class Url:
         except ImportError as error:
             raise UnavailableError(
                 f"{self} is a URL, which needs a package that is missing ({error}). Run: "
-                f"pip install 'xbackend[remote]' {_PACKAGES.get(scheme, '')}".rstrip()
+                f"pip install fsspec {_PACKAGES.get(scheme, '')}".rstrip()
             ) from None
         except Exception as error:
             raise InvalidValueError(

@@ -60,6 +60,7 @@ class Plugins(NamedTuple):
     capabilities: frozenset[str]
     extensions: dict[str, str]
     implemented: frozenset[str]
+    extended: frozenset[str]  # the hooks that an extension implements
 
 
 def load_plugins(name: str, descriptor: Descriptor, *, core: bool = True) -> Plugins:
@@ -95,8 +96,17 @@ def load_plugins(name: str, descriptor: Descriptor, *, core: bool = True) -> Plu
         if is_plain and implementation.plugin_name not in descriptor.hooks:
             _notice_steps(implementation)
     callers = {hook: _quickest(caller) for hook, caller in vars(manager.hook).items()}
-    implemented = frozenset(hook for hook in callers if getattr(manager.hook, hook).get_hookimpls())
-    return Plugins(cast(Hooks, SimpleNamespace(**callers)), capabilities, extensions, implemented)
+    owners = {
+        name: {each.plugin_name for each in caller.get_hookimpls()}
+        for name, caller in vars(manager.hook).items()
+    }
+    return Plugins(
+        cast(Hooks, SimpleNamespace(**callers)),
+        capabilities,
+        extensions,
+        frozenset(name for name in owners if owners[name]),
+        frozenset(name for name in owners if owners[name] - {*descriptor.hooks}),
+    )
 
 
 def _register(manager: pluggy.PluginManager, plugin: object, label: str) -> None:

@@ -23,6 +23,7 @@ class Loaded(NamedTuple):
     capabilities: frozenset[str]
     extensions: dict[str, str]
     implemented: frozenset[str]
+    extended: frozenset[str]
     tensor_types: tuple[type, ...]
     model_types: tuple[type, ...]
 

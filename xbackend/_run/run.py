@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from xbackend._backend import Backend, runtime_of
 from xbackend._base import exit_duties
-from xbackend._base.arguments import whole_number
+from xbackend._base.arguments import switch, whole_number
 from xbackend._base.errors import (
     ExecutionError,
     InvalidTypeError,
@@ -84,16 +84,13 @@ class Run:
             raise InvalidTypeError(f"Run takes the backend from xbackend.get() first, not {xb!r}.")
         if code is not None and not isinstance(code, str | os.PathLike):
             raise InvalidTypeError(f"code must be a path, such as '.', or None, not {code!r}.")
-        for name, switch in (("monitor", monitor), ("tensorboard", tensorboard)):
-            if not isinstance(switch, bool):
-                raise InvalidTypeError(f"{name} must be True or False, not {switch!r}.")
         self._xb = xb
         self._template = check_template(directory)
         self._code = code
-        self._wants_monitor = monitor
+        self._wants_monitor = switch("monitor", monitor)
         self._stop_signals = check_signals(stop_signals)
         self._wanted_sinks = check_sinks(sinks)
-        if tensorboard and "tensorboard" not in self._wanted_sinks:
+        if switch("tensorboard", tensorboard) and "tensorboard" not in self._wanted_sinks:
             self._wanted_sinks.append("tensorboard")
         self._lock = threading.RLock()
         self._dir: Path | None = None

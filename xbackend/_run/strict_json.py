@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from xbackend._backend import backend_named
-from xbackend._base.arguments import whole_number
+from xbackend._base.arguments import switch, whole_number
 from xbackend._base.errors import InvalidTypeError, InvalidValueError
 from xbackend._base.nests import MAX_DEPTH
 from xbackend._plugins.registry import tensor_owner
@@ -47,8 +47,7 @@ def to_json(value: object, *, indent: int | str | None = None, sort_keys: bool =
     """
     if indent is not None and not (isinstance(indent, str) and not indent.strip(" \t")):
         indent = whole_number("indent", indent)
-    if not isinstance(sort_keys, bool):
-        raise InvalidTypeError(f"sort_keys must be True or False, not {sort_keys!r}.")
+    sort_keys = switch("sort_keys", sort_keys)
     return json.dumps(plain(value, "value"), indent=indent, sort_keys=sort_keys, allow_nan=False)
 
 

@@ -61,7 +61,9 @@ class Mover:
 
     def _may_wrap(self, kind: type) -> bool:
         """Tell whether `unwrap` may know this type, although it is none of the framework's."""
-        is_extended = bool(self._backend.extensions) and kind.__module__ not in _PLAIN_MODULES
+        is_extended = (
+            "xb_unwrap" in self._backend.extended and kind.__module__ not in _PLAIN_MODULES
+        )
         return is_extended or kind is FunctionType  # as compiling a compiled model gives
 
     def _wrapped(self, node: object) -> object | None:

@@ -70,6 +70,14 @@ class Runtime:
                 f"{', '.join(sorted(self.capabilities))}. Use a backend that does."
             )
 
+    def require_hook(self, hook: str, feature: str) -> None:
+        """Refuse `feature` unless the backend or an extension implements `hook`."""
+        if not self.implements(hook):
+            raise UnsupportedError(
+                f"{feature} needs the hook {hook}, which the {self.name} backend does not "
+                "implement. Do without it, or upgrade the backend."
+            )
+
     def implements(self, hook: str) -> bool:
         """Tell whether the backend or an extension implements a hook."""
         return hook in self.loaded.implemented

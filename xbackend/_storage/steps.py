@@ -50,6 +50,7 @@ def find_steps(directory: Path) -> dict[int, Path]:
 def check_target(directory: Path, step: int) -> None:
     """Raise if something that is no checkpoint has the name that `step` needs."""
     target = step_folder(directory, step)
+    # It is looked for twice, since another job may have pruned it meanwhile.
     if os.path.lexists(target) and not _may_be_ours(target) and os.path.lexists(target):
         raise StorageError(
             f"{target} is in the way and is not an xbackend checkpoint. Move it, or save to "

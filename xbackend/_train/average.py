@@ -9,7 +9,6 @@ from xbackend._base.arguments import real_number
 from xbackend._base.errors import InvalidValueError
 from xbackend._model.tree import named_layers, require_model
 from xbackend._runtime import Runtime
-from xbackend._train.needs import require_hook
 
 _by_model: weakref.WeakValueDictionary[int, Average] = weakref.WeakValueDictionary()
 
@@ -34,7 +33,7 @@ class Average:
 
     def __init__(self, runtime: Runtime, model: Any, decay: float) -> None:
         for hook in ("xb_copy_model", "xb_blend"):
-            require_hook(runtime, hook, "An average")
+            runtime.require_hook(hook, "An average")
         require_model(runtime, model)
         self.decay = decay
         self._runtime = runtime

@@ -9,7 +9,6 @@ from typing import Any
 from xbackend._base.arguments import kind_of, real_number, whole_number
 from xbackend._base.errors import ExecutionError, InvalidTypeError, InvalidValueError
 from xbackend._runtime import Runtime
-from xbackend._train.needs import require_hook
 
 _VERSION = 1
 _SMALLEST, _LARGEST = 2.0**-100, 2.0**100  # the factor and its inverse must fit float32
@@ -58,7 +57,7 @@ class Scaler:
     """
 
     def __init__(self, runtime: Runtime, initial: float, growth_interval: int) -> None:
-        require_hook(runtime, "xb_unscale", "A scaler")
+        runtime.require_hook("xb_unscale", "A scaler")
         self._runtime = runtime
         self._record = Record(
             _factor("initial", initial), whole_number("growth_interval", growth_interval, low=1)

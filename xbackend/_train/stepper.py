@@ -7,11 +7,10 @@ import warnings
 import weakref
 from typing import Any
 
-from xbackend._base.arguments import kind_of, real_number
+from xbackend._base.arguments import kind_of, real_number, switch
 from xbackend._base.errors import InvalidTypeError
 from xbackend._dist.ranks import Ranks
 from xbackend._runtime import Runtime
-from xbackend._train.needs import require_hook
 from xbackend._train.scaler import Scaler, record_of
 
 _SKIPS_BEFORE_WARNING = 50
@@ -44,10 +43,8 @@ class Stepper:
             raise InvalidTypeError(
                 f"scaler must come from xb.train.scaler(), not be a {kind_of(scaler)}."
             )
-        if isinstance(skip_nonfinite, str):
-            raise InvalidTypeError(
-                f"skip_nonfinite must be True or False, not the text {skip_nonfinite!r}."
-            )
+        if skip_nonfinite is not False:
+            skip_nonfinite = switch("skip_nonfinite", skip_nonfinite)
         if self._settles:
             hooks.xb_settle_gradients(optimizer=optimizer)
         may_skip = scaler is not None or skip_nonfinite
@@ -60,7 +57,7 @@ class Stepper:
 
     def _has_overflowed(self, optimizer: Any, scaler: Scaler | None, group: Any) -> bool:
         """Unscale the gradients, and tell whether any rank has one that is not finite."""
-        require_hook(self._runtime, "xb_unscale", "skip_nonfinite")
+        self._runtime.require_hook("xb_unscale", "skip_nonfinite")
         ranks = Ranks(self._runtime, "step", group=group)
         scale = 1.0 if scaler is None else record_of(scaler).factor_in_gradients()
         overflowed = ranks.any(not self._runtime.hooks.xb_unscale(optimizer=optimizer, scale=scale))

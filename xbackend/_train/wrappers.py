@@ -5,14 +5,13 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from xbackend._base.arguments import kind_of, one_of
-from xbackend._base.errors import InvalidTypeError, InvalidValueError
+from xbackend._base.arguments import kind_of, one_of, switch
+from xbackend._base.errors import InvalidValueError
 from xbackend._dist.groups import members_of
 from xbackend._dist.members import Members
 from xbackend._model.tree import named_layers, require_model
 from xbackend._runtime import Runtime
 from xbackend._train.average import has_average
-from xbackend._train.needs import require_hook
 
 
 def parallel_part(runtime: Runtime, model: Any) -> Any:
@@ -26,13 +25,12 @@ def wrap_model(
 ) -> Any:
     """Do `Train.wrap`."""
     one_of("strategy", strategy, ("ddp", "fsdp"))
-    if isinstance(sync_norms, str):
-        raise InvalidTypeError(f"sync_norms must be True or False, not the text {sync_norms!r}.")
+    sync_norms = switch("sync_norms", sync_norms)
     require_model(runtime, model)
     members = members_of(runtime, group)
     syncs_norms = sync_norms and members.size > 1
     if syncs_norms:
-        require_hook(runtime, "xb_sync_norm", "sync_norms")
+        runtime.require_hook("xb_sync_norm", "sync_norms")
     if parallel_part(runtime, model) is None:
         chain = [*runtime.wrapper_chain(model)]
         depth = next(i for i, part in enumerate(chain) if isinstance(part, runtime.model_types))
@@ -53,7 +51,7 @@ def _distribute(
     hooks, device = runtime.hooks, runtime.placement.own()
     if members.size > 1:
         if not members.whole:
-            require_hook(runtime, "xb_wrap_in_group", "wrap(group=)")
+            runtime.require_hook("xb_wrap_in_group", "wrap(group=)")
         _require_alike(runtime, model, strategy, members)
         if members.rank and has_average(runtime.unwrap(model)):
             warnings.warn(

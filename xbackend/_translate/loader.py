@@ -6,8 +6,8 @@ import os
 from typing import Any
 
 from xbackend._backend import backend_named, runtime_of
-from xbackend._base.arguments import one_of
-from xbackend._base.errors import InvalidTypeError, InvalidValueError, describe_error
+from xbackend._base.arguments import one_of, switch
+from xbackend._base.errors import InvalidValueError, describe_error
 from xbackend._formats.urls import local_path
 from xbackend._plugins.discovery import catalogue
 from xbackend._translate.answers import Answers
@@ -40,8 +40,7 @@ def load_translated(directory: str | os.PathLike[str], *, check: bool = True) ->
         >>> twin = xbackend.load_translated("twin")  # doctest: +SKIP
     """
     folder = local_path(directory, "directory")
-    if not isinstance(check, bool):
-        raise InvalidTypeError(f"check must be True or False, not {check!r}.")
+    check = switch("check", check)
     manifest = read_manifest(folder)
     xb = backend_named(one_of("The folder's target", manifest["target"], catalogue().descriptors))
     runtime = runtime_of(xb)

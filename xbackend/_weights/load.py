@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from xbackend._backend import runtime_of
-from xbackend._base.arguments import one_of
-from xbackend._base.errors import InvalidTypeError, InvalidValueError
+from xbackend._base.arguments import one_of, switch
+from xbackend._base.errors import InvalidValueError
 from xbackend._dist.ranks import Ranks
 from xbackend._formats.lazy import HeldArray, LazyArray
 from xbackend._weights.key_names import Rename
@@ -68,8 +68,7 @@ def load_weights(
         All weights match.
     """
     xb = backend_of(model)
-    if not isinstance(strict, bool):
-        raise InvalidTypeError(f"strict must be True or False, not {strict!r}.")
+    strict = switch("strict", strict)
     if layout is not None:
         one_of("layout", layout, LAYOUTS)
     # A live source is read first: it may be sharded too, and gathering does not nest.
