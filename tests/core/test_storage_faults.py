@@ -20,7 +20,7 @@ import storage_samples
 from storage_samples import Directory, mark_of, save
 from xbackend._base.errors import StorageError
 from xbackend._formats.lazy import HeldArray
-from xbackend._storage import Entry, steps
+from xbackend._storage import Entry, checkpoint, steps
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Step .* (was saved below|is saved, but)")
 
@@ -204,6 +204,21 @@ def test_two_jobs_and_a_reader_at_once(tmp_path):
             assert time.monotonic() < deadline
         assert (one.returncode, two.returncode) == (0, 0)
     assert_recovers(saved)
+
+
+def test_a_step_that_an_equal_one_replaces_is_not_taken_for_corrupt(saved, monkeypatch, tmp_path):
+    folder, read = steps.step_folder(saved.directory, 30), checkpoint.read_manifest
+
+    def between_the_renames(*arguments):
+        monkeypatch.undo()
+        folder.rename(tmp_path / "old")
+        try:
+            return read(*arguments)
+        finally:
+            shutil.copytree(tmp_path / "old", folder)
+
+    monkeypatch.setattr(checkpoint, "read_manifest", between_the_renames)
+    assert mark_of(saved.open()) == 30
 
 
 def test_a_stuck_job_gives_a_timeout(saved, monkeypatch):

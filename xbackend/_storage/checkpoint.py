@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from xbackend._base.arguments import did_you_mean
 from xbackend._base.errors import InvalidValueError, XBackendError
@@ -22,6 +22,8 @@ from xbackend._storage.folders import LocalFolder, RemoteFolder
 from xbackend._storage.index import decode_index
 from xbackend._storage.manifest import Manifest, ObjectRecord, manifest_name, read_manifest
 from xbackend._storage.tiles import Box, stored_name
+
+_Part = TypeVar("_Part")
 
 
 class Checkpoint:
@@ -44,8 +46,7 @@ class Checkpoint:
     def __init__(self, folder: Path | Url) -> None:
         self.folder = folder
         self._folder = RemoteFolder(folder) if isinstance(folder, Url) else LocalFolder(folder)
-        with self._opening():
-            self.manifest = manifest = read_manifest(folder)
+        self.manifest = manifest = self._opened(lambda: read_manifest(folder))
         self.step, self.objects = manifest.step, manifest.objects
         self.backend, self.world_size = manifest.backend, manifest.world_size
         self.fingerprint = manifest.checksum
@@ -117,24 +118,32 @@ class Checkpoint:
                 f"{self.folder / record.state} cannot be decoded: {error!r}."
             ) from error
 
-    @contextmanager
-    def _opening(self) -> Iterator[None]:
+    def _opened(self, open_: Callable[[], _Part]) -> _Part:
         with storage_errors(f"read the checkpoint {self.folder}"):
-            try:
-                yield
-            except CorruptCheckpointError:
-                self._folder.require_unmoved()
-                raise
+            with suppress(CorruptCheckpointError):
+                return self._while_unmoved(open_)
+            # A folder that an equal one replaces counts as unmoved, yet it is absent for a moment.
+            return self._while_unmoved(open_)
+
+    def _while_unmoved(self, open_: Callable[[], _Part]) -> _Part:
+        try:
+            part = open_()
+        except CorruptCheckpointError:
             self._folder.require_unmoved()
+            raise
+        self._folder.require_unmoved()
+        return part
 
     def _manifest_of(self, rank: int) -> Manifest:
-        if rank not in self._manifests:
+        def read() -> Manifest:
             name = manifest_name(self.manifest.tag, rank)
-            with self._opening():
-                found = read_manifest(self.folder, name)
-                if [found.checksum] != self.manifest.ranks[rank - 1 : rank]:
-                    raise CorruptCheckpointError(f"{self.folder / name} is from another save.")
-            self._manifests[rank] = found
+            found = read_manifest(self.folder, name)
+            if [found.checksum] != self.manifest.ranks[rank - 1 : rank]:
+                raise CorruptCheckpointError(f"{self.folder / name} is from another save.")
+            return found
+
+        if rank not in self._manifests:
+            self._manifests[rank] = self._opened(read)
         return self._manifests[rank]
 
     def _record(self, name: str, rank: int = 0) -> ObjectRecord:
@@ -147,8 +156,8 @@ class Checkpoint:
 
     def _file(self, rank: int, name: str) -> Blob:
         if name not in self._files:
-            with self._opening():
-                self._files[name] = self._folder.open(name, self._manifests[rank].files[name].size)
+            size = self._manifests[rank].files[name].size
+            self._files[name] = self._opened(lambda: self._folder.open(name, size))
         return self._files[name]
 
     def _verify_file(self, file: Blob, name: str, crc32: str) -> None:
