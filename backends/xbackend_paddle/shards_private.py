@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 
@@ -72,9 +73,9 @@ def gathered(parameter: Any) -> Any:
 
 def own_run(parameter: Any, values: Any) -> Any:
     """Return the part of a parameter's whole `values` that belongs in this rank's slice."""
-    run, flat = _runs[id(parameter)], values.flatten()
-    padding = paddle.zeros([run.stop - run.start], flat.dtype).to(flat.place, blocking=True)
-    return paddle.concat([flat, padding])[run.start : run.stop]
+    run = _runs[id(parameter)]
+    part = values.numpy().reshape(-1)[run.start : run.stop]  # The CPU lacks 16-bit kernels.
+    return paddle.to_tensor(np.pad(part, (0, run.stop - run.start - part.size)), place=values.place)
 
 
 def drop_gradient(parameter: Any) -> None:

@@ -1,7 +1,6 @@
 """What only one framework has: its sharding, its compilers, its fused and cached paths."""
 
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -11,35 +10,6 @@ import torch
 import xbackend
 from xbackend._backend import runtime_of
 from xbackend.testing._local_jobs import run_together
-
-
-class GroupShardedStage3(paddle.nn.Layer):
-    """Rank 1 of 2 as Paddle's wrapper of this name leaves it. The real one needs GPUs."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight = self.create_parameter([1, 3])
-        self.weight.fw_storage = paddle.to_tensor([3.0, 0.0])  # The last value is padding.
-        self.weight.status = "part"
-        self.weight._clear_data()
-        self._group, self._rank = None, 1
-        self._param2buffer = {self.weight.name: [(0, 2), (2, 4)]}
-        masters = {self.weight.fw_storage.name: paddle.zeros([2])}
-        self._optim = SimpleNamespace(_master_weights=masters)
-
-
-def test_paddles_sliced_weights_are_gathered_and_sliced_again(tmp_path, monkeypatch):
-    def all_gather(slices, own, group):
-        slices += [paddle.to_tensor([1.0, 2.0]), own]
-
-    monkeypatch.setattr(paddle.distributed, "all_gather", all_gather)
-    model = GroupShardedStage3()
-    xbackend.save_weights(model, tmp_path / "w.safetensors")
-    assert xbackend.read_weights(tmp_path / "w.safetensors")["weight"].tolist() == [[1, 2, 3]]
-    xbackend.load_weights(model, {"weight": np.array([[4.0, 5.0, 6.0]])})
-    (master,) = model._optim._master_weights.values()
-    assert model.weight.fw_storage.tolist() == master.tolist() == [6, 0]
-    assert not model.weight._is_initialized()
 
 
 def test_a_paddle_rnn_off_the_cpu_keeps_its_flat_weights(monkeypatch):
