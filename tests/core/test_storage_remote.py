@@ -165,7 +165,7 @@ def test_what_cannot_be_reached_is_refused_with_the_fix(monkeypatch):
     with pytest.raises(ValueError, match="is a local path"):
         urls.locate("bucket/run", storage_options={"anon": True})
     monkeypatch.setitem(sys.modules, "fsspec.core", None)
-    with pytest.raises(ImportError, match=r"pip install 'xbackend\[remote\]' s3fs"):
+    with pytest.raises(ImportError, match="pip install fsspec s3fs"):
         urls.locate("s3://bucket/run")
 
 

@@ -102,6 +102,7 @@ def test_the_load_finds_each_kind_of_fault(old, new, message, no_paddle, on_padd
     ("name", "data", "message"),
     [
         ("manifest.json", b"[]", "not a translation"),
+        ("manifest.json", b"{,}", "manifest.json gives JSONDecodeError"),
         ("manifest.json", b'{"format": "xbackend.translation", "version": 2}', "Upgrade"),
         ("answers.json.gz", b"", "cannot be loaded"),
         ("weights.safetensors", b"\x02\0\0\0\0\0\0\0{}", "no values for weight"),

@@ -94,17 +94,17 @@ class Loader:
             # Splitting a shard's source here gives each rank the same items, and needs no talking.
             dataset=dataset.source if isinstance(dataset, Shard) else dataset,
             indexed=is_indexed(dataset),
-            sharded=switch("sharded", sharded or False) and not isinstance(dataset, Shard),
+            sharded=_is_on("sharded", sharded) and not isinstance(dataset, Shard),
             size=sum(whole_number(name, size, 1) for name, size in given.items()),
             is_global=global_batch_size is not None,
             sampler=batch_sampler,
-            shuffle=switch("shuffle", shuffle or False),
-            seed_samples=switch("seed_samples", seed_samples or False),
+            shuffle=_is_on("shuffle", shuffle),
+            seed_samples=_is_on("seed_samples", seed_samples),
             tail=one_of("tail", tail, ("pad", "drop", "exact")),
             num_workers=whole_number("num_workers", num_workers),
             collate=collate,
             device=None if device is None else runtime_of(xb).placement.target(device),
-            persistent_workers=switch("persistent_workers", persistent_workers),
+            persistent_workers=_is_on("persistent_workers", persistent_workers),
             prefetch=whole_number("prefetch", prefetch, 1),
             pin_memory=None if pin_memory is None else switch("pin_memory", pin_memory),
             group=group_of(xb, dataset, group),
@@ -222,3 +222,7 @@ def make_continuous(loader: Loader) -> None:
     """Make every pass of `loader` go on from its last batch, also across epochs."""
     progress = progress_of(loader)
     progress.holds = progress.continuous = True
+
+
+def _is_on(name: str, value: object) -> bool:
+    return value is not None and switch(name, value)

@@ -12,7 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from xbackend._base.errors import InvalidValueError, NotFoundError, StorageError, XBackendError
+from xbackend._base.errors import (
+    InvalidValueError,
+    NotFoundError,
+    StorageError,
+    XBackendError,
+    describe_error,
+)
 
 MANIFEST = "manifest.json"
 ANSWERS = "answers.json.gz"
@@ -30,8 +36,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise NotFoundError(f"{folder} does not exist. Write it with xbackend.translate().")
     try:
         manifest = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         manifest = None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InvalidValueError(
+            f"{folder} is not a translation that can be read: its {MANIFEST} gives "
+            f"{describe_error(error)}."
+        ) from None
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         raise InvalidValueError(
             f"{folder} is not a translation: it has no {MANIFEST} that xbackend wrote."
