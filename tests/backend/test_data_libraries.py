@@ -109,7 +109,7 @@ def test_a_hugging_face_stream_is_alike_with_any_workers(stream):
     assert epochs(num_workers=2, persistent_workers=True) == [first, second]
 
 
-@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize("workers", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_a_ranks_hugging_face_stream_is_split_over_its_workers(stream, workers, monkeypatch):
     epochs = [[], []]
     for rank in on_two_ranks(monkeypatch):

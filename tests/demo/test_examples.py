@@ -20,7 +20,7 @@ def logged(folder):
     return [row["loss"] for row in rows if "loss" in row], rows[-1]
 
 
-@pytest.mark.parametrize("backend", ["torch", "paddle"])
+@pytest.mark.parametrize("backend", [pytest.param("torch", marks=pytest.mark.slow), "paddle"])
 def test_digits_reaches_95_percent(tmp_path, backend):
     done = run(TRAIN, cwd=tmp_path, XBACKEND=backend, OMP_NUM_THREADS=1)
     assert done.code == 0, done.output
@@ -28,7 +28,13 @@ def test_digits_reaches_95_percent(tmp_path, backend):
     assert logged(folder)[1]["test/accuracy"] >= 0.95
 
 
-def test_the_loss_is_the_same_on_both_frameworks_and_any_number_of_processes(tmp_path):
+EVERY_JOB = [(backend, count) for backend in ("torch", "paddle") for count in (1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    "jobs", [[("torch", 1), ("paddle", 2)], pytest.param(EVERY_JOB, marks=pytest.mark.slow)]
+)
+def test_the_loss_is_the_same_on_both_frameworks_and_any_number_of_processes(tmp_path, jobs):
     initial = tmp_path / "initial.safetensors"
     source = "import xbackend, model_paddle as m; xbackend.get().seed(0); "
     python(
@@ -37,14 +43,13 @@ def test_the_loss_is_the_same_on_both_frameworks_and_any_number_of_processes(tmp
         XBACKEND="paddle",
     )
     results = []
-    for backend in ("torch", "paddle"):
-        for count in (1, 2, 3):
-            out = tmp_path / f"{backend}-{count}"
-            options = ["--init", initial, "--out", out, "--steps", 100, "--accumulate", 2]
-            launcher = ["-m", "xbackend", "run", "-n", count] if count > 1 else []
-            done = run(*launcher, TRAIN, *options, XBACKEND=backend, OMP_NUM_THREADS=1)
-            assert done.code == 0, done.output
-            results.append(logged(out))
+    for backend, count in jobs:
+        out = tmp_path / f"{backend}-{count}"
+        options = ["--init", initial, "--out", out, "--steps", 100, "--accumulate", 2]
+        launcher = ["-m", "xbackend", "run", "-n", count] if count > 1 else []
+        done = run(*launcher, TRAIN, *options, XBACKEND=backend, OMP_NUM_THREADS=1)
+        assert done.code == 0, done.output
+        results.append(logged(out))
     (expected, final), *others = results
     assert len(expected) == 100
     for curve, last in others:

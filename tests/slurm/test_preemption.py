@@ -37,7 +37,7 @@ echo "srun ended with $?"
 """
 
 
-@pytest.mark.parametrize("backend", ["torch", "paddle"])
+@pytest.mark.parametrize("backend", [pytest.param("torch", marks=pytest.mark.slow), "paddle"])
 def test_a_warning_a_preemption_and_the_resumes(cluster, tmp_path, backend):
     def slurm(script):
         done = cluster.run(script, tmp_path, XBACKEND=backend)

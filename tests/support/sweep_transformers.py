@@ -39,6 +39,8 @@ LIMITS = {
     r".*chunk_size|sliding_window|attention_window": 8,
     r"max_position_embeddings|n_positions": 256,
 }
+# Some families' defaults leave these at None, and do not work so.
+UNSET = ("num_experts_per_tok", "n_routed_experts", "num_experts", "head_dim")
 
 
 def families():
@@ -54,7 +56,7 @@ def shrunk(settings):
             value = shrunk(value)
         elif type(value) is int and str(key).endswith(("_id", "_index")):
             value = value if value < VOCABULARY else 2
-        elif value is None and key in ("num_experts_per_tok", "n_routed_experts", "num_experts"):
+        elif value is None and key in UNSET:
             value = limit
         elif type(value) is int and limit is not None:
             value = min(value, limit)

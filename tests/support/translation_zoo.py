@@ -35,7 +35,10 @@ def resnet():
 
 def mobilenet_v3():
     models = vision_libraries()[0].models
-    return images(models.mobilenet_v3_small(num_classes=5, width_mult=0.25), 64)
+    model = models.mobilenet_v3_small(num_classes=5, width_mult=0.25)
+    for index in (10, 8, 6, 5, 3):  # blocks that repeat the kind and the width of the one before
+        del model.features[index]
+    return images(model, 64)
 
 
 def efficientnet():

@@ -159,14 +159,17 @@ def test_every_core_hook_and_every_required_one_has_a_fault():
     }
 
 
-def test_each_core_fault_fails_the_suite_and_no_fault_passes(tmp_path):
+@pytest.mark.parametrize("every", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_core_faults_fail_the_suite_and_no_fault_passes(tmp_path, every):
+    chosen = dict([*CORE_FAULTS.items()][::every])
     tests = f"TestCore and {ALONE} and not spawned"
-    faults = {hook: (source, tests) for hook, source in {"sound": "", **CORE_FAULTS}.items()}
+    faults = {hook: (source, tests) for hook, source in {"sound": "", **chosen}.items()}
     codes, _ = verdicts(tmp_path, faults)
-    assert codes == {"sound": OK, **dict.fromkeys(CORE_FAULTS, FAILED)}
+    assert codes == {"sound": OK, **dict.fromkeys(chosen, FAILED)}
 
 
-@pytest.mark.parametrize("with_jobs", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("with_jobs", [False, True])
 def test_each_fault_of_the_other_groups_fails_the_suite(tmp_path, with_jobs):
     faults = {
         hook: (source, f"{test} and {'[2]' if hook in ONLY_ON_RANKS else ALONE}")
