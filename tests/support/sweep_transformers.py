@@ -40,7 +40,7 @@ LIMITS = {
     r"max_position_embeddings|n_positions": 256,
 }
 # Some families' defaults leave these at None, and do not work so.
-UNSET = ("num_experts_per_tok", "n_routed_experts", "num_experts", "head_dim")
+UNSET = ("num_experts_per_tok", "n_routed_experts", "num_experts", "n_shared_experts", "head_dim")
 
 
 def families():
@@ -65,6 +65,7 @@ def shrunk(settings):
             value = [value[0], next((each for each in value if each != value[0]), value[0])]
             value = [min(each, limit) if type(each) is int and limit else each for each in value]
         small[key] = False if key == "use_cache" else value
+    small.pop("per_layer_config", None)  # It names layers that are gone.
     if small.get("qk_rope_head_dim"):  # these follow from it, in a latent attention
         small = {key: small[key] for key in small if key not in ("head_dim", "qk_head_dim")}
     return small

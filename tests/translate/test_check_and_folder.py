@@ -51,6 +51,11 @@ def test_a_branch_on_whether_gradients_are_on_fails_the_check(no_paddle, on_padd
         on_paddle(twins.outputs, tmp_path, [X.numpy()], check=True)
 
 
+def test_torchs_own_wrong_gradient_of_a_batch_norm_does_not_fail_the_check(tmp_path):
+    model = Function(lambda own, x: own.norm(x).flatten(2).transpose(1, 2), norm=nn.BatchNorm2d(5))
+    assert xbackend.translate(model, tmp_path, (torch.randn(2, 5, 3, 4),)).checked
+
+
 def test_float64_tells_rounding_from_a_fault(tmp_path):
     torch.manual_seed(0)
     model = Function(lambda _, x: nn.functional.layer_norm(x * 1e-3 + 10, [4], eps=1e-12))

@@ -112,6 +112,9 @@ class _Drawing(private.TorchDispatchMode):
         self._noise = noise
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.native_batch_norm_backward.default:
+            # The CPU's kernel misreads a transposed gradient of one sample.
+            args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
         result = func(*args, **(kwargs or {}))
         draw = _DRAWS.get(func.overloadpacket.__name__.partition("_")[0])
         if func is torch.ops.aten.rrelu_with_noise.default:
