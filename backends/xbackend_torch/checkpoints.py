@@ -19,15 +19,12 @@ _RUN = 1 << 22
 
 @hookimpl
 def xb_open_shards(model: Any, writable: bool) -> AbstractContextManager[Any] | None:
-    if private.DTENSOR not in sys.modules:
+    if (dtensor := sys.modules.get(private.DTENSOR)) is None:
         return None
     tensors = itertools.chain(model.parameters(), model.buffers())
     kinds = {type(way) for t in tensors if private.is_spread(t) for way in t.placements}
     # A partial sum, or the strided shard of FSDP over tensor parallelism, is not one box.
-    if kinds and kinds <= {
-        sys.modules[private.DTENSOR].Shard,
-        sys.modules[private.DTENSOR].Replicate,
-    }:
+    if kinds and kinds <= {dtensor.Shard, dtensor.Replicate}:
         return state.xb_unshard(model, writable)
     return None
 

@@ -70,10 +70,8 @@ def test_the_timeout_holds_when_a_rank_is_stopped_while_it_writes(tmp_path):
 
 
 @pytest.mark.timeout(7200)
-@pytest.mark.parametrize(
-    ("place", "kills"),
-    [("disk", 3), *(pytest.param(place, 100, marks=pytest.mark.slow) for place in ("disk", "s3"))],
-)
+@pytest.mark.parametrize("kills", [3, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("place", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def test_kill_9_at_random_moments(tmp_path, place, kills):
     """Each job checks that it restores all of one step, and that no finished save is lost."""
     with ExitStack() as stack:
